@@ -8,8 +8,7 @@ GK_INLINE double gk_erf_f64(double x) {
       -4.522905005947657e-06, -4.0584536744613925e-08, -1.3370726693168707e-07, 1.9006090309462796e-08,
       1.2823193628484974e-08, -5.562759498706387e-09, 1.1305324505398724e-09, -1.4293801591015825e-10,
       1.1025409505183124e-11, -3.991446283373162e-13};
-  double a = fabs(x);
-  a = gk_blend_f64(a > 6.0, 6.0, a);
+  double a = fabs(gk_saturate_f64(x, -6.0, 6.0));
   double z = a * a, t = a - 1.0;
   double z2 = z * z, z4 = z2 * z2, t2 = t * t, t4 = t2 * t2;
   double series = gk_fma_f64(gk_cubic_f64(p + 8, z, z2), z4, gk_cubic_f64(p + 4, z, z2));

@@ -2,8 +2,8 @@
 GK_INLINE float gk_exp_f32(float x) {
   /* Adding this rounds to a whole number, and leaves n plus twice the exponent bias in the low bits. */
   const float shifter = 12582912.0f + 254.0f;
-  /* At -176.0 both scales are zero: no product underflows, which some processors do slowly. */
-  x = gk_blend_f32(x < -104.0f, -176.0f, gk_blend_f32(x > 89.0f, 89.0f, x));
+  /* At the lower limit both scales are zero, so a masked input such as -inf makes no slow subnormal product. */
+  x = gk_saturate_f32(x, -176.0f, 89.0f);
   float shifted = gk_fma_f32(x, 1.442695f, shifter);
   float excess = gk_expm1_reduced_f32(gk_minus_ln2_f32(x, shifted - shifter));
   /* 2^n in two halves, so that subnormal and infinite results come from the last product. */

@@ -8,7 +8,7 @@ GK_INLINE float gk_sigmoid_f32(float x) {
   x = gk_saturate_f32(x, -104.5f, 20.0f);
   float shifted = gk_fma_f32(x, -1.442695f, shifter);
   float r = gk_minus_ln2_f32(x, shifter - shifted);
-  float r2 = r * r;
-  float exp_minus_r = gk_fma_f32(gk_cubic_f32(p + 2, r, r2), r2, gk_fma_f32(p[1], r, p[0]));
+  float upper = gk_fma_f32(gk_fma_f32(gk_fma_f32(p[5], r, p[4]), r, p[3]), r, p[2]);
+  float exp_minus_r = gk_fma_f32(gk_fma_f32(upper, r, p[1]), r, p[0]);
   return c / gk_fma_f32(exp_minus_r, gk_from_bits_f32(gk_bits_f32(shifted) << 23), c);
 }
