@@ -7,7 +7,8 @@ GK_INLINE float gk_sine_wave_f32(float a, uint32_t quadrant) {
   uint32_t low = (uint32_t)turns, high = (uint32_t)(turns >> 32) + (low >> 31) + 0x20000000u;
   int32_t distance = (int32_t)(high & 0x3fffffffu) - 0x20000000;
   float coarse = (float)distance, fine = (float)(distance - (int32_t)coarse);
-  float rest = gk_fma_f32((float)(int32_t)low, 3.4061217e-19f, gk_fma_f32(fine, 1.4629181e-09f, coarse * -4.0709403e-17f));
+  float rest = gk_fma_f32(fine, 1.4629181e-09f, coarse * -4.0709403e-17f);
+  rest = gk_fma_f32((float)(int32_t)low, 3.4061217e-19f, rest);
   uint32_t direct = a < 1.0f;
   /* a - a makes the result NaN for an infinite or NaN argument. */
   float r = gk_blend_f32(direct, a, gk_fma_f32(coarse, 1.4629181e-09f, rest)) + (a - a);
