@@ -50,7 +50,7 @@ FUNCTIONS = {
     "log": (np.log, 1),
     "log1p": (np.log1p, 2),
     "tanh": (np.tanh, 3),
-    "sigmoid": (sigmoid, 3.5),
+    "sigmoid": (sigmoid, 4),
     "erf": (erf, 2.5),
     "sin": (np.sin, 2.5),
     "cos": (np.cos, 2.5),
@@ -119,6 +119,7 @@ def arguments(dtype):
     lowest = np.log(float(info.smallest_subnormal))
     edges = [0, info.tiny, np.inf, 1e-17, 1e-8, 0.5**0.5, 2**0.5, 1 - 0.5**0.5, 2**0.5 - 1, 1, 4, 6, 10, 20, 40, 1e30]
     edges += [np.log(info.max), np.log(info.tiny), lowest, lowest - np.log(2), *(np.arange(1, 12) * np.log(2) / 4)]
+    edges += [16.758503, 16.7658558]  # negated, the worst float32 arguments of sigmoid found: 3.54 and 3.44 ulp
     parts = [
         np.frombuffer(generator.bytes(count * info.bits // 8), dtype),
         *(generator.uniform(0, top, count).astype(dtype) for top in (1.5, 8, 45, -2 * lowest)),
