@@ -1,0 +1,41 @@
+# Each target installs what it needs into .venv. It takes Python 3.11 or later, make and a C compiler.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# The test processes fill the cores, so the reference libraries get one thread each.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
+BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
+
+.PHONY: demo test test-slow lint bench
+# Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
+.NOTPARALLEL:
+
+demo: $(VENV)/installed
+	$(BIN)/gradkiln demo
+
+test: $(VENV)/installed-test
+	$(PYTEST)
+
+test-slow: $(VENV)/installed-test
+	$(PYTEST) -m slow
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

@@ -1,0 +1,9 @@
+"""gradkiln timed beside PyTorch and JAX. `python -m benchmarks --help` lists the suites.
+
+To get one workload's compiled step, for a profiler:
+
+    from benchmarks import with_gradkiln, workloads
+
+    step = with_gradkiln.build(*workloads.problem("mlp"))
+    step.function(*step.arguments)
+"""

@@ -1,0 +1,174 @@
+"""A run's records as Markdown tables, which read well in a terminal too."""
+
+import re
+from collections.abc import Sequence
+
+from benchmarks.measure import Record
+
+OURS = "gradkiln"
+MEBIBYTE = 2**20
+
+
+def finished(record: Record) -> dict[str, Record]:
+    """The results of the contestants that ran to the end."""
+    return {label: result for label, result in record["results"].items() if "failure" not in result}
+
+
+def peers(record: Record) -> list[Record]:
+    return [result for label, result in finished(record).items() if label != OURS]
+
+
+def ratio(record: Record) -> float | None:
+    """The fastest peer's time divided by ours."""
+    if OURS not in finished(record) or not peers(record):
+        return None
+    return min(result["seconds"] for result in peers(record)) / record["results"][OURS]["seconds"]
+
+
+def faults(record: Record) -> list[str]:
+    """What fails the benchmark: results that disagree, or a library that must run and did not."""
+    found = [
+        f"{record['title']}: {label} {result['failure']}"
+        for label, result in record["results"].items()
+        if "failure" in result and not result["tolerated"]
+    ]
+    if not record["agree"]:
+        values = {label: (result["dtype"], result["checked_results"]) for label, result in finished(record).items()}
+        found.append(f"{record['title']}: results differ by {record['difference']:.1e}; after ten steps, {values}")
+    return found
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{2 if seconds < 1e-5 else 1 if seconds < 1e-4 else 0}f}"
+
+
+def time_cell(result: Record | None) -> str:
+    if result is None:
+        return "not run"
+    if "failure" in result:
+        return (
+            "timed out" if result["failure"].startswith("timed out") else "refuses" if result["tolerated"] else "fails"
+        )
+    return f"{microseconds(result['seconds'])} ({result['cores']})"
+
+
+def progress(record: Record) -> str:
+    return f"{record['title']}: " + "; ".join(f"{label} {time_cell(each)}" for label, each in record["results"].items())
+
+
+def table(caption: str, rows: Sequence[dict[str, str]]) -> str:
+    """Rows are dictionaries from heading to cell; a column that no row has is left out."""
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [headings, *([row.get(heading, "") for heading in headings] for row in rows)]
+    first, *widths = (max(3, *map(len, column)) for column in zip(*lines))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    cells = ([line[0].ljust(first), *map(str.rjust, line[1:], widths)] for line in lines)
+    return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in cells)])
+
+
+def labels_of(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(label for record in records for label in record["results"]))
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "missed"
+
+
+def times(records: Sequence[Record], machine: Record) -> str:
+    rows = []
+    for record in records:
+        row = {"": record["title"]} | {label: time_cell(record["results"].get(label)) for label in labels_of(records)}
+        if (measured := ratio(record)) is not None:
+            row |= {
+                "ratio": f"{measured:.2f}×",
+                "target": f"{record['target']:.2g}× {verdict(measured >= record['target'])}",
+            }
+        if record["flops"] and (ours := finished(record).get(OURS)):
+            peak = machine["peak_flops"] / (2 if ours["dtype"] == "float64" else 1)
+            row["share of peak"] = f"{record['flops'] / ours['seconds'] / peak:.0%}"
+        rows.append(row)
+    caption = "Microseconds a call, best burst (cores used)."
+    if any("ratio" in row for row in rows):
+        caption += " The ratio is the fastest peer's time over gradkiln's."
+    if any("share of peak" in row for row in rows):
+        caption += "\nThe share of peak is gradkiln's rate in matrix products and convolutions over all cores' peak."
+    return table(caption, rows)
+
+
+def first_steps(records: Sequence[Record]) -> str:
+    rows = []
+    for record in records:
+        results = finished(record)
+        row = {"": record["title"]} | dict.fromkeys(labels_of(records), "")
+        for label, result in results.items():
+            row[label] = " / ".join(f"{result[key]:.2f}" for key in ("cold_seconds", "warm_seconds") if result[key])
+        if OURS in results and "jax.jit" in results:
+            allowed, ours = max(results["jax.jit"]["cold_seconds"], 0.5), results[OURS]
+            row["cold target"] = f"{allowed:.2f} {verdict(ours['cold_seconds'] <= allowed)}"
+            if ours["warm_seconds"]:
+                row["warm target"] = f"{allowed / 3:.2f} {verdict(ours['warm_seconds'] <= allowed / 3)}"
+        rows.append(row)
+    return table("Seconds in the first call, with an empty / a warm cache.", rows)
+
+
+def memory(records: Sequence[Record]) -> str:
+    rows = []
+    for record in records:
+        row = {"": record["title"]} | dict.fromkeys(labels_of(records), "")
+        row |= {label: f"{result['peak_bytes'] / MEBIBYTE:.0f}" for label, result in finished(record).items()}
+        if ratio(record) is not None:
+            allowed = min(result["peak_bytes"] for result in peers(record)) / 2
+            row["target"] = f"{allowed / MEBIBYTE:.0f} {verdict(record['results'][OURS]['peak_bytes'] <= allowed)}"
+        rows.append(row)
+    return table("Peak resident memory of the process in MiB, without its children (a C compiler, say).", rows)
+
+
+def growth(records: Sequence[Record]) -> str:
+    def figures(result: Record) -> dict[str, float]:
+        return {
+            "microseconds a call": result["seconds"] * 1e6,
+            "seconds in the first call": result["cold_seconds"],
+            "MiB beyond the import": (result["peak_bytes"] - result["imported_bytes"]) / MEBIBYTE,
+        }
+
+    measured = {record["title"]: figures(finished(record)[OURS]) for record in records if OURS in finished(record)}
+    rows = []
+    for record in records:
+        row, base = {"": record["title"]}, measured.get(record.get("grown_from"))
+        for heading, value in measured.get(record["title"], {}).items():
+            row[heading] = f"{value:,.2f}" + (f" ({value / base[heading]:.1f}×)" if base and base[heading] else "")
+        rows.append(row)
+    return table("gradkiln as the problem grows (and the factor of growth).", rows)
+
+
+def refusals(records: Sequence[Record]) -> str:
+    lines = []
+    for record in records:
+        for label, result in record["results"].items():
+            if result.get("tolerated"):
+                errors = re.findall(r"^[\w.]+: .*", result["failure"], re.MULTILINE) or result["failure"].splitlines()
+                lines.append(f"{label} on {record['title']}: {errors[-1]}")
+    return "\n".join(lines)
+
+
+def describe_machine(machine: Record) -> str:
+    return f"{machine['processor']}, {machine['cores']} cores, {machine['peak_flops'] / 1e9:.0f} GFLOP/s in float32"
+
+
+def render(run: Record) -> str:
+    """Everything that a run measured."""
+    records, machine = run["records"], run["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    parts = [f"{describe_machine(machine)}; {versions}"]
+    if run["suite"] == "workloads":
+        parts += [times(records, machine), first_steps(records), memory(records)]
+    elif run["suite"] == "scaling":
+        ours, numpy = (run["import_seconds"][module] for module in (OURS, "numpy"))
+        imports = f"Import: gradkiln {ours * 1e3:.0f} ms, NumPy {numpy * 1e3:.0f} ms; {ours / numpy:.2f}×"
+        parts += [growth(records), f"{imports}, target 2× {verdict(ours <= 2 * numpy)}."]
+    elif run["suite"] == "design":
+        names = dict.fromkeys(record["name"] for record in records)
+        parts += [times([record for record in records if record["name"] == name], machine) for name in names]
+    else:
+        parts.append(times(records, machine))
+    return "\n\n".join(filter(None, [*parts, refusals(records)]))

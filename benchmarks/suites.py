@@ -1,0 +1,120 @@
+"""What each suite measures. A suite yields one record for each comparison, as it finishes."""
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from benchmarks import workloads
+from benchmarks.measure import Contestant, Effort, Record, compare
+from benchmarks.workloads import Sizes
+
+COMPILED = Contestant("gradkiln", "gradkiln", "compiled")
+EAGER = Contestant("gradkiln", "gradkiln", "eager", caches=False)
+NUMPY = Contestant("NumPy", "numpy", "eager", caches=False)
+PEERS = {
+    "torch": Contestant("PyTorch", "torch", "eager", caches=False),
+    "torch.compile": Contestant("torch.compile", "torch", "compiled", may_refuse=True),
+    "jax": Contestant("jax.jit", "jax", "compiled"),
+}
+# The loop as most people write it. The target is still judged against the fastest peer.
+PLAIN_SCAN = Contestant("jax.jit, no checkpoint", "jax", "plain", caches=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices made on the command line."""
+
+    names: Sequence[str] | None
+    peers: Sequence[Contestant]
+    peers_only: bool
+    effort: Effort
+
+    def chosen(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self.names is None or name in self.names]
+
+    def race(self, name: str, sizes: Sizes, contestants: Sequence[Contestant], *, starts: bool = False) -> Record:
+        entered = [
+            contestant
+            for contestant in contestants
+            if not (self.peers_only and contestant.library == "gradkiln")
+            # It would unroll the thousand steps into one graph.
+            and not (name == "ode" and contestant == PEERS["torch.compile"])
+        ]
+        effort = replace(self.effort, warm_start=self.effort.warm_start and starts)
+        return {"title": name} | compare(name, sizes, entered, effort)
+
+
+def ten_workloads(plan: Plan) -> Iterator[Record]:
+    """the ten workloads, compiled, beside the peers"""
+    for name in plan.chosen(list(workloads.TARGETS)):
+        extra = [PLAIN_SCAN] if name == "ode" and PEERS["jax"] in plan.peers else []
+        yield plan.race(name, {}, [COMPILED, *plan.peers, *extra], starts=True) | {"target": workloads.TARGETS[name]}
+
+
+def sizes(plan: Plan) -> Iterator[Record]:
+    """widths and batches halved, doubled and odd; a hand-written cell; float64 gradients of array programs"""
+    for name in plan.chosen(list(workloads.TARGETS)):
+        for variant, changed in workloads.variants(name).items():
+            yield plan.race(name, changed, [COMPILED, *plan.peers]) | {"title": f"{name}, {variant}", "target": 1.0}
+    for name in plan.chosen(["cell", *workloads.ARRAY_PROGRAMS]):
+        yield plan.race(name, {}, [COMPILED, *plan.peers]) | {"target": 1.0}
+
+
+def products(plan: Plan) -> Iterator[Record]:
+    """a 1024×1024×1024 product beside NumPy's BLAS"""
+    for bits in (32, 64):
+        yield plan.race("product", {"bits": bits}, [COMPILED, NUMPY]) | {"title": f"float{bits}", "target": 1 / 1.15}
+
+
+def eager(plan: Plan) -> Iterator[Record]:
+    """steps without `jit`, beside PyTorch's"""
+    for name in plan.chosen([name for name in workloads.TARGETS if name != "ode"]):
+        allowed = 1.5 if name in ("tiny", "mlp", "pinn") else 3.0
+        yield plan.race(name, {}, [EAGER, PEERS["torch"]]) | {"target": 1 / allowed}
+
+
+def scaling(plan: Plan) -> Iterator[Record]:
+    """ten times the batch, the sequence or the length of the trace; the time to import"""
+    grown = {name: ["batch"] for name in ("mlp", "pinn", "mnist", "cnn", "transformer")}
+    grown |= {"ode": ["steps"], "lstm": ["batch", "steps"], "gru": ["batch", "steps"], "chain": ["operations"]}
+    for name in plan.chosen(list(grown)):
+        base = plan.race(name, {}, [COMPILED])
+        yield base
+        for key in grown[name]:
+            record = plan.race(name, {key: 10 * base["sizes"][key]}, [COMPILED])
+            yield record | {"title": f"{name}, {key} ×10", "grown_from": name}
+
+
+def design(plan: Plan) -> Iterator[Record]:
+    """reverse against forward mode as an LSTM grows; 1,000 steps of `tiny` eagerly, compiled, and as one loop"""
+    if plan.chosen(["flat_lstm"]):
+        modes = [Contestant("reverse", "gradkiln", "compiled"), Contestant("forward", "gradkiln", "forward")]
+        for hidden in (1, 2, 4, 8, 16, 24):
+            parameters = workloads.problem("flat_lstm", hidden=hidden).weights["flat"].size
+            record = plan.race("flat_lstm", {"hidden": hidden}, modes)
+            yield record | {"title": f"LSTM, {parameters} parameters", "parameters": parameters}
+    if plan.chosen(["tiny_loop"]):
+        labels = {"eager": "eager", "compiled": "jit per step", "scan": "one scan"}
+        record = plan.race("tiny_loop", {}, [Contestant(label, "gradkiln", mode) for mode, label in labels.items()])
+        yield record | {"title": "tiny, 1,000 steps"}
+
+
+def import_seconds(rounds: int) -> dict[str, float]:
+    """The best time to import NumPy, and to import gradkiln, in a new process."""
+    times: dict[str, list[float]] = {"numpy": [], "gradkiln": []}
+    for _ in range(rounds):
+        for module, seconds in times.items():
+            program = f"from time import perf_counter as now; start = now(); import {module}; print(now() - start)"
+            seconds.append(float(subprocess.check_output([sys.executable, "-c", program])))
+    return {module: min(seconds) for module, seconds in times.items()}
+
+
+SUITES = {
+    "workloads": ten_workloads,
+    "sizes": sizes,
+    "products": products,
+    "eager": eager,
+    "scaling": scaling,
+    "design": design,
+}
