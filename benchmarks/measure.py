@@ -62,6 +62,9 @@ class Worker:
             "JAX_COMPILATION_CACHE_DIR": str(cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "JAX_PLATFORMS": "cpu",
+            # Left alone, glibc returns large blocks to the system at every step, which nearly doubles PyTorch's cnn.
+            "MALLOC_MMAP_THRESHOLD_": str(2**25),
+            "MALLOC_TRIM_THRESHOLD_": str(2**30),
         }
         if len(cores) == 1:
             environment["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
