@@ -87,6 +87,17 @@ def burgers_loss(model: nn.Module, points: Tensor) -> Tensor:
     return (u_t + u * u_x - VISCOSITY * u_xx).square().mean()
 
 
+def functional_burgers_loss(model: nn.Module, points: Tensor) -> Tensor:
+    """Slower than `burgers_loss` eagerly, but `torch.compile` refuses that one's double backward."""
+    slopes_and_value = torch.func.grad_and_value(lambda point: model(point)[0])
+
+    def residual(point: Tensor) -> Tensor:
+        (slopes, u), (curvatures, _) = torch.func.jvp(slopes_and_value, (point,), (torch.tensor([0.0, 1.0]),))
+        return slopes[0] + u * slopes[1] - VISCOSITY * curvatures[1]
+
+    return torch.func.vmap(residual)(points).square().mean()
+
+
 def path_loss(model: nn.Module, observed: Tensor) -> Tensor:
     growth, predation, death, conversion = model.rates
     own, mutual = torch.stack([growth, -death]), torch.stack([-predation, conversion])
@@ -155,7 +166,8 @@ def build(name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...]
     if name == "predict":
         return InferenceMode(stage(model.eval()), arguments, Tensor.numpy)
 
-    loss_of, parameters = stage(LOSSES[name]), list(model.parameters())
+    loss_of = stage(functional_burgers_loss if (name, mode) == ("pinn", "compiled") else LOSSES[name])
+    parameters = list(model.parameters())
     if name in workloads.ARRAY_PROGRAMS:
         return Step(
             lambda *batch: torch.autograd.grad(loss_of(model, *batch), parameters),
