@@ -1,0 +1,1 @@
+"""Tensors, and the NumPy-style functions on them."""

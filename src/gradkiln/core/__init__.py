@@ -1,0 +1,1 @@
+"""Nodes, the primitive record, types and shapes, and the drivers that walk graphs."""

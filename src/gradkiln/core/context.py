@@ -1,0 +1,73 @@
+"""What the current thread is doing: recording derivatives, tracing, or neither."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradkiln.core.node import Node
+
+AUTOGRAD = 1
+"""The tape of `.backward()`. Each running transform takes the next free bit for its own tape."""
+
+Source = tuple[str, int]
+
+
+class Context(threading.local):
+    def __init__(self) -> None:
+        self.recording = AUTOGRAD  # The tapes that new nodes join.
+        self.depth = 0  # How many derivative transforms are running.
+        self.detaching = False  # Under `no_grad`, which a graph without values has to spell out.
+        self.effects: list[Node] | None = None  # The ordered roots of the graph being traced, if any.
+        self.scope: Any = None  # The innermost `array.scope.Scope`.
+        self.origin: Node | None = None  # The node that a rule is rewriting; new nodes take its source line.
+        self.observer: Callable[[Node, tuple[Node, ...]], None] | None = None  # Sees each new node and its inputs.
+
+
+context = Context()
+
+
+class setting:
+    """Change fields of the context for the length of a `with` block."""
+
+    __slots__ = ("changes", "previous")
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes
+
+    def __enter__(self) -> None:
+        fields = context.__dict__
+        self.previous = {name: fields[name] for name in self.changes}
+        fields.update(self.changes)
+
+    def __exit__(self, *exception: object) -> None:
+        context.__dict__.update(self.previous)
+
+
+def pristine(**changes: Any) -> setting:
+    """A context in which no trace, transform or mode of the caller is in force."""
+    return setting(**{**vars(Context()), **changes})
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_library_file(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def user_source() -> Source | None:
+    """The file and line of the innermost caller outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def describe_source(source: Source | None) -> str:
+    return "an unknown line" if source is None else f"{source[0]}:{source[1]}"

@@ -1,0 +1,214 @@
+"""Reverse and forward mode, as walks over a graph that exists already."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gradkiln.core.basics import broadcast_to, cast, reshape, unbroadcast, where
+from gradkiln.core.context import context, setting
+from gradkiln.core.node import RELEASED, RESULT, Node
+from gradkiln.core.traversal import ordered
+
+
+class Masked(NamedTuple):
+    """A cotangent that is exactly zero outside `mask`, whatever `value` holds there.
+
+    Elementwise rules work on the value and pass the mask along, so that a NaN or infinite partial of something
+    that `where` did not select is dropped rather than multiplied by zero.
+    """
+
+    value: Node
+    mask: Node
+
+
+class Deferred(NamedTuple):
+    """A cotangent that is cheaper to build together with others of its kind: `combine(node, parts)`."""
+
+    combine: Callable[[Node, list[Any]], Node]
+    part: Any
+
+
+def differentiable_dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """`sources` and those of the ordered `nodes` whose derivative by them is not plainly zero."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs) and (node.dtype is None or node.dtype.kind == "f"):
+            primitive = node.primitive
+            if primitive.partials is not None or primitive.vjp is not None or primitive is RESULT:
+                found.add(node)
+    return found
+
+
+def _between(sources: Sequence[Node], outputs: Iterable[Node]) -> tuple[list[Node], set[Node]]:
+    # Nothing older than every source can depend on one, so a long history behind them costs nothing.
+    oldest = min((source.serial for source in sources), default=0)
+    nodes = ordered(outputs, lambda node: node.serial > oldest)
+    return nodes, differentiable_dependents(nodes, sources)
+
+
+def vjp(outputs: Sequence[Node], cotangents: Sequence[Node | None], sources: Sequence[Node]) -> list[Node | None]:
+    """The cotangent of each source, or None where it is zero. A source may be computed from another."""
+    return pull_back(*_between(sources, outputs), outputs, cotangents, sources)
+
+
+def pull_back(
+    nodes: Sequence[Node],
+    live: set[Node],
+    outputs: Sequence[Node],
+    cotangents: Sequence[Node | None],
+    sources: Sequence[Node],
+) -> list[Node | None]:
+    """`vjp` along the `live` ones of the ordered `nodes`."""
+    pending: dict[Node, list[Any]] = {}
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None and output in live:
+            pending.setdefault(output, []).append(cotangent)
+    found: dict[Node, Node | None] = dict.fromkeys(sources)
+    with setting(origin=None, detaching=False):
+        for node in reversed(nodes):
+            parts = pending.pop(node, None)
+            if parts is None:
+                continue
+            context.origin = node
+            primitive = node.primitive
+            if primitive.many:
+                _pull_back_call(node, parts, live, pending)
+                continue
+            total = parts[0] if len(parts) == 1 and type(parts[0]) is not Deferred else _accumulate(node, parts)
+            if node in found:
+                found[node] = _plain(total)
+            if primitive is RELEASED:
+                raise RuntimeError(
+                    "backward: this graph was freed by an earlier backward(); pass retain_graph=True to that call, "
+                    "or detach() the tensor that is carried over from it"
+                )
+            for position, operand in enumerate(node.inputs):
+                if operand not in live:
+                    continue
+                part: Any
+                if primitive.partials is not None:
+                    part = _pull_back_elementwise(node, total, position)
+                elif primitive is RESULT:
+                    part = (node.params["index"], _plain(total))
+                elif primitive.vjp is None:
+                    continue
+                elif primitive.rearranges and type(total) is Masked and _wants_mask(operand):
+                    mask = broadcast_to(total.mask, node.shape)
+                    part = Masked(primitive.vjp(node, total.value, position), primitive.vjp(node, mask, position))
+                else:
+                    total = _plain(total)
+                    part = primitive.vjp(node, total, position)
+                if part is not None:
+                    pending.setdefault(operand, []).append(part)
+    return [found[source] for source in sources]
+
+
+def _plain(cotangent: Any) -> Node:
+    return where(cotangent.mask, cotangent.value, 0) if type(cotangent) is Masked else cotangent
+
+
+def _wants_mask(node: Node) -> bool:
+    while node.primitive.rearranges and node.inputs:
+        node = node.inputs[0]
+    return node.primitive.partials is not None
+
+
+def _pull_back_elementwise(node: Node, cotangent: Any, position: int) -> Node | Masked | None:
+    primitive, operand = node.primitive, node.inputs[position]
+    assert primitive.partials is not None
+    partial = primitive.partials[position]
+    if partial is None:
+        return None
+    value, mask = cotangent if type(cotangent) is Masked else (cotangent, None)
+    value = partial(value, node, *node.inputs)
+    if value.dtype != operand.dtype:
+        value = cast(value, operand.dtype)
+    if primitive.masks is not None and (selects := primitive.masks[position]) is not None:
+        selected = selects(*node.inputs)
+        mask = selected if mask is None else mask & selected
+    if mask is None:
+        return unbroadcast(value, operand.shape)
+    if value.shape == operand.shape:
+        return Masked(value, mask)
+    total = unbroadcast(where(mask, value, 0), operand.shape)
+    if not _wants_mask(operand) or 0 in node.shape:
+        return total
+    # An element that was broadcast is selected if any of its copies is.
+    rank = node.ndim
+    mask = reshape(mask, (1,) * (rank - mask.ndim) + mask.shape)
+    kept = tuple(1 if size == 1 else own for size, own in zip(operand.shape, mask.shape[rank - operand.ndim :]))
+    return Masked(total, unbroadcast(mask, kept, "max"))
+
+
+def _accumulate(node: Node, parts: list[Any]) -> Node | Masked:
+    terms: list[Node] = []
+    masked: dict[Node, Node] = {}
+    deferred: dict[Callable[[Node, list[Any]], Node], list[Any]] = {}
+    for part in parts:
+        if type(part) is Masked:
+            masked[part.mask] = masked[part.mask] + part.value if part.mask in masked else part.value
+        elif type(part) is Deferred:
+            deferred.setdefault(part.combine, []).append(part.part)
+        else:
+            terms.append(part)
+    terms += [combine(node, collected) for combine, collected in deferred.items()]
+    keeps_mask = not terms and _wants_mask(node)
+    if keeps_mask and len(masked) == 1:
+        ((mask, value),) = masked.items()
+        return Masked(value, mask)
+    terms += [where(mask, value, 0) for mask, value in masked.items()]
+    total = sum(terms[1:], terms[0])
+    if not keeps_mask:
+        return total
+    union, *others = masked
+    for mask in others:
+        union = union | mask
+    return Masked(total, union)
+
+
+def _pull_back_call(call: Node, parts: list[tuple[int, Node]], live: set[Node], pending: dict[Node, list[Any]]) -> None:
+    cotangents: list[Node | None] = [None] * len(call.shape)
+    for index, part in parts:
+        earlier = cotangents[index]
+        cotangents[index] = part if earlier is None else earlier + part
+    needed = [operand in live for operand in call.inputs]
+    if call.primitive.vjp is not None and any(needed):
+        for operand, wanted, part in zip(
+            call.inputs, needed, call.primitive.vjp(call, cotangents, needed), strict=True
+        ):
+            if wanted and part is not None:
+                pending.setdefault(operand, []).append(part)
+
+
+def jvp(sources: Sequence[Node], tangents: Sequence[Node | None], outputs: Sequence[Node]) -> list[Node | None]:
+    """The tangent of each output, or None where it is zero."""
+    known: dict[Node, Any] = {source: tangent for source, tangent in zip(sources, tangents) if tangent is not None}
+    nodes, live = _between(list(known), outputs)
+    with setting(origin=None, detaching=False):
+        for node in nodes:
+            if node in known or node not in live:
+                continue
+            changes = [known.get(operand) for operand in node.inputs]
+            if all(change is None for change in changes):
+                continue
+            context.origin = node
+            primitive = node.primitive
+            if primitive is RESULT:
+                known[node] = known[node.inputs[0]][node.params["index"]]
+            elif primitive.jvp is not None:
+                known[node] = primitive.jvp(node, changes)
+            elif primitive.partials is not None:
+                known[node] = _push_forward_elementwise(node, changes)
+            else:
+                raise TypeError(f"{primitive.name} has no forward-mode derivative; use gk.grad, gk.vjp or gk.jacrev")
+    return [known.get(output) for output in outputs]
+
+
+def _push_forward_elementwise(node: Node, changes: list[Node | None]) -> Node | None:
+    terms = [
+        partial(change, node, *node.inputs)
+        for partial, change in zip(node.primitive.partials or (), changes)
+        if partial is not None and change is not None
+    ]
+    return broadcast_to(cast(sum(terms[1:], terms[0]), node.dtype), node.shape) if terms else None

@@ -1,0 +1,191 @@
+"""Named sizes: integers that are not known until a graph is run."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from gradkiln.core.context import is_library_file
+
+# A factor is a name, or a (numerator, denominator) pair that stands for a floor division.
+Factor = Any
+Terms = dict[tuple[Factor, ...], int]
+
+
+class UndecidableError(TypeError):
+    """A question about a named size whose answer depends on the size."""
+
+
+class Dim:
+    """A named size, or a polynomial in named sizes. It is never negative and never broadcasts as 1."""
+
+    __slots__ = ("terms",)
+    terms: Terms
+
+    def __init__(self, name: str) -> None:
+        self.terms = {(name,): 1}
+
+    def bind(self, sizes: Mapping[str, int]) -> int:
+        """The integer that this is when each name has the given size."""
+
+        def factor_value(factor: Factor) -> int:
+            return sizes[factor] if isinstance(factor, str) else bind(factor[0], sizes) // bind(factor[1], sizes)
+
+        return sum(count * math.prod(map(factor_value, factors)) for factors, count in self.terms.items())
+
+    def __add__(self, other: Any) -> Any:
+        if not _is_size(other):
+            return NotImplemented
+        terms = dict(self.terms)
+        for factors, count in _terms(other).items():
+            terms[factors] = terms.get(factors, 0) + count
+        return from_terms(terms)
+
+    def __mul__(self, other: Any) -> Any:
+        if not _is_size(other):
+            return NotImplemented
+        terms: Terms = {}
+        for left, left_count in self.terms.items():
+            for right, right_count in _terms(other).items():
+                factors = tuple(sorted(left + right, key=repr))
+                terms[factors] = terms.get(factors, 0) + left_count * right_count
+        return from_terms(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other if _is_size(other) else NotImplemented
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other if _is_size(other) else NotImplemented
+
+    def __floordiv__(self, other: Any) -> Any:
+        return _floor_divide(self, other) if _is_size(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return _floor_divide(other, self) if _is_size(other) else NotImplemented
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other if _is_size(other) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __eq__(self, other: object) -> bool:
+        if not _is_size(other):
+            return NotImplemented
+        difference = self - other
+        if isinstance(difference, int):
+            return difference == 0
+        # Shape rules ask whether two sizes are the same whatever is fed; a user's `if` must not be guessed.
+        if is_library_file(sys._getframe(1).f_code.co_filename):
+            return False
+        if never_negative(difference - 1) or never_negative(-difference - 1):
+            return False
+        raise self._undecidable(f"== {other}")
+
+    def __ge__(self, other: Any) -> bool:
+        if never_negative(self - other):
+            return True
+        if never_negative(other - self - 1):
+            return False
+        raise self._undecidable(f"compared with {other}")
+
+    def __gt__(self, other: Any) -> bool:
+        return self >= other + 1
+
+    def __lt__(self, other: Any) -> bool:
+        return not self >= other
+
+    def __le__(self, other: Any) -> bool:
+        return not self >= other + 1
+
+    def __bool__(self) -> bool:
+        return self > 0
+
+    def __index__(self) -> int:
+        raise self._undecidable("as a Python integer")
+
+    def _undecidable(self, question: str) -> UndecidableError:
+        return UndecidableError(
+            f"the size {self} {question} is not known until the graph runs; give the placeholder a fixed size, "
+            "or compute with gk.asarray(size) and choose with gk.where or gk.cond"
+        )
+
+    def __repr__(self) -> str:
+        def term(factors: tuple[Factor, ...], count: int) -> str:
+            names = [factor if isinstance(factor, str) else f"(({factor[0]}) // ({factor[1]}))" for factor in factors]
+            return "*".join(([] if count == 1 and names else [str(count)]) + names)
+
+        ordered = sorted(self.terms.items(), key=lambda item: (-len(item[0]), repr(item[0])))
+        return " + ".join(term(*item) for item in ordered).replace("+ -", "- ")
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Dim | numbers.Integral)
+
+
+def _terms(size: Any) -> Terms:
+    return size.terms if isinstance(size, Dim) else {(): int(size)}
+
+
+def from_terms(terms: Terms) -> Any:
+    """The size with these terms: a plain integer where no name is left."""
+    terms = {factors: count for factors, count in terms.items() if count}
+    if not any(terms):
+        return terms.get((), 0)
+    size = Dim.__new__(Dim)
+    size.terms = terms
+    return size
+
+
+def _floor_divide(numerator: Any, denominator: Any) -> Any:
+    """Divide out the terms that divide exactly, and keep the rest as one opaque factor."""
+    quotient: Terms = {}
+    rest = dict(_terms(numerator))
+    if len(_terms(denominator)) == 1:
+        ((divisors, divisor_count),) = _terms(denominator).items()
+        for factors, count in list(rest.items()):
+            if count % divisor_count == 0 and all(factors.count(name) >= divisors.count(name) for name in divisors):
+                remaining = list(factors)
+                for name in divisors:
+                    remaining.remove(name)
+                quotient[tuple(remaining)] = rest.pop(factors) // divisor_count
+    elif numerator == denominator:
+        return 1
+    remainder = from_terms(rest)
+    if not rest or not has_dims((remainder, denominator)):
+        return from_terms(quotient) + (remainder // denominator if rest else 0)
+    return from_terms(quotient) + from_terms({((remainder, denominator),): 1})
+
+
+def never_negative(size: Any) -> bool:
+    """Whether `size >= 0` whatever is fed. False means negative, or not known."""
+
+    def factor_never_negative(factor: Factor) -> bool:
+        return isinstance(factor, str) or all(map(never_negative, factor))
+
+    return all(count >= 0 and all(map(factor_never_negative, factors)) for factors, count in _terms(size).items())
+
+
+def is_negative(size: Any) -> bool:
+    """Whether `size < 0` whatever is fed. Checks that pass this way are made again when sizes are bound."""
+    return size < 0 if type(size) is int else never_negative(-size - 1)
+
+
+def has_dims(value: Any) -> bool:
+    return type(value) is Dim or (type(value) is tuple and any(map(has_dims, value)))
+
+
+def bind(value: Any, sizes: Mapping[str, int]) -> Any:
+    """`value`, a size or nested tuples of them, with every name replaced by its size."""
+    if isinstance(value, Dim):
+        return value.bind(sizes)
+    return tuple(bind(item, sizes) for item in value) if type(value) is tuple else value

@@ -1,0 +1,68 @@
+"""The record that defines an operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Rule = Callable[..., Any]
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Primitive:
+    """Everything that the library knows about one operation. Rules are written on nodes.
+
+    A primitive with `many` results has a list wherever another has one type, array, node or (co)tangent.
+    A derivative of None is zero. A primitive with no derivative rule has a derivative of zero.
+    """
+
+    name: str
+    infer: Rule
+    """(*inputs, **params) -> (shape, dtype). Raises the user's error for bad operands."""
+    evaluate: Rule
+    """(*arrays, **params) -> array. Never writes to its operands, and may return a view of one."""
+
+    vjp: Rule | None = None
+    """(node, cotangent, position) -> that input's cotangent. With `many`: (node, cotangents, needed) -> one each."""
+    jvp: Rule | None = None
+    """(node, tangents) -> tangent."""
+    partials: tuple[Rule | None, ...] | None = None
+    """Elementwise, per operand: (change, result, *inputs) -> change times the partial. Serves both modes."""
+    masks: tuple[Rule | None, ...] | None = None
+    """Elementwise, per operand: (*inputs) -> where that operand is selected at all."""
+    batch: Rule | None = None
+    """(inputs, batched, size, **params) -> node, batched on axis 0 as the flagged inputs are. None loops.
+    With `many`: -> (nodes, which of them are batched)."""
+
+    code: Mapping[str, str] | None = None
+    """Elementwise: a C expression in {0}, {1}... for each group of operand kinds, as in {"f": ..., "iu": ...}.
+    {t} is f32, i64 and so on; {T} the C type; {U} an unsigned type at least as wide; {f} libm's suffix."""
+    cost: int = 1
+    """Elementwise: roughly how many additions one element is worth."""
+    decompose: Rule | None = None
+    """(*inputs, **params) -> the same result from other primitives, which is what gets compiled."""
+    routine: Rule | None = None
+    """(*inputs, **params) -> (name, integers): a hand-written native routine over contiguous arrays.
+    With neither code, decomposition nor routine, compiled code calls `evaluate` on the host."""
+
+    many: bool = False
+    rearranges: bool = False
+    """Linear, and each element of the one input appears exactly once in the result."""
+    effectful: bool = False
+    """Runs in program order even if no result is used."""
+    fallible: bool = False
+    """May raise because of its operands' values."""
+
+    def __post_init__(self) -> None:
+        if PRIMITIVES.setdefault(self.name, self) is not self:
+            raise ValueError(f"an operation named {self.name!r} exists already; choose another name")
+
+    @property
+    def differentiable(self) -> bool:
+        return self.vjp is not None or self.partials is not None
+
+    def __repr__(self) -> str:
+        return self.name

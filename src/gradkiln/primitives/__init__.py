@@ -1,0 +1,32 @@
+"""The operations that everything else is composed from, one file to a family.
+
+Importing this package registers them all, which the drivers in `core` rely on.
+"""
+
+from gradkiln.primitives import (
+    arithmetic,
+    branches,
+    calls,
+    contraction,
+    indexing,
+    logic,
+    loops,
+    movement,
+    reductions,
+    transcendental,
+    windows,
+)
+
+__all__ = [
+    "arithmetic",
+    "branches",
+    "calls",
+    "contraction",
+    "indexing",
+    "logic",
+    "loops",
+    "movement",
+    "reductions",
+    "transcendental",
+    "windows",
+]

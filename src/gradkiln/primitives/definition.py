@@ -1,0 +1,81 @@
+"""Shorthand for defining elementwise and linear primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gradkiln.core.basics import or_zeros, reshape
+from gradkiln.core.dtypes import DType
+from gradkiln.core.node import Node, Type, apply, scalar
+from gradkiln.core.primitive import Primitive, Rule
+from gradkiln.core.shapes import broadcast_shapes
+
+_KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "floating-point"}
+
+
+class Elementwise(Primitive):
+    """A primitive that broadcasts its operands and can be called on nodes and Python numbers."""
+
+    __slots__ = ()
+
+    def __call__(self, *operands: Any) -> Node:
+        dtype = next(operand.dtype for operand in operands if type(operand) is Node)
+        return apply(self, tuple([value if type(value) is Node else scalar(value, dtype) for value in operands]))
+
+
+def align_batches(inputs: Sequence[Node], batched: Sequence[bool]) -> tuple[Node, ...]:
+    """Pad the batched operands' ranks so that broadcasting leaves axis 0 alone."""
+    rank = max(node.ndim - flag for node, flag in zip(inputs, batched))
+    return tuple(
+        reshape(node, node.shape[:1] + (1,) * (rank + 1 - node.ndim) + node.shape[1:]) if flag else node
+        for node, flag in zip(inputs, batched)
+    )
+
+
+def define_elementwise(
+    name: str,
+    evaluate: Rule,
+    code: str | Mapping[str, str],
+    *partials: Rule | None,
+    result: DType | Callable[..., DType] | None = None,
+    **fields: Any,
+) -> Elementwise:
+    """Define an operation on operands of one type. A plain string as `code` is for floats alone."""
+    expressions = {"f": code} if isinstance(code, str) else code
+    kinds = "".join(expressions)
+
+    def infer(*inputs: Node, **params: Any) -> Type:
+        dtype = inputs[-1].dtype
+        if dtype.kind not in kinds:
+            accepted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+            raise TypeError(f"{name}: got {dtype}, but it needs {accepted} operands; convert them with astype")
+        if any(operand.dtype != dtype for operand in inputs[-2:]):
+            raise TypeError(f"{name}: operands of types {', '.join(str(node.dtype) for node in inputs)} must agree")
+        shape = broadcast_shapes(name, *[operand.shape for operand in inputs])
+        return shape, dtype if result is None else result(**params) if callable(result) else result
+
+    def batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any, **params: Any) -> Node:
+        return apply(primitive, align_batches(inputs, batched), params)
+
+    primitive = Elementwise(name, infer, evaluate, partials=partials or None, batch=batch, code=expressions, **fields)
+    return primitive
+
+
+def linear_jvp(node: Node, tangents: Sequence[Node | None]) -> Node:
+    """The forward rule of a primitive that is linear in its float operands together."""
+    operands = tuple(
+        or_zeros(tangent, *operand.type) if operand.dtype.kind == "f" else operand
+        for operand, tangent in zip(node.inputs, tangents)
+    )
+    return apply(node.primitive, operands, node.params)
+
+
+def define_linear(name: str, infer: Rule, evaluate: Rule, transpose: Rule, batch: Rule, **fields: Any) -> Primitive:
+    """Define a linear operation by its transpose: (node, cotangent, position) -> that operand's cotangent."""
+    return Primitive(name, infer, evaluate, vjp=transpose, jvp=linear_jvp, batch=batch, **fields)
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes behind a new leading one."""
+    return tuple(axis + 1 for axis in axes)

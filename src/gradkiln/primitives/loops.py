@@ -1,0 +1,262 @@
+"""Loops that stay loops: `scan` over a known length, and `while`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradkiln.core import derivatives
+from gradkiln.core.basics import or_zeros, zeros
+from gradkiln.core.batching import batch_body, loop_over_batch, with_batch
+from gradkiln.core.body import Body, trace_body
+from gradkiln.core.context import setting
+from gradkiln.core.dtypes import bool_
+from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder
+from gradkiln.core.primitive import Primitive
+from gradkiln.core.traversal import dependents, ordered
+from gradkiln.primitives.body_rules import check_operands, moving_outputs, pick, present, spread, tangents_of
+from gradkiln.primitives.movement import SLICE, move_axis
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A scan's parameters. The body maps (constants, carries, slices) to (carries, slices to stack)."""
+
+    body: Body
+    length: Any
+    reverse: bool
+    constants: int
+    carries: int
+
+    @classmethod
+    def of(cls, bodies: tuple[Body], **params: Any) -> Scan:
+        return cls(bodies[0], **params)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        others = {name: value for name, value in vars(self).items() if name != "body"}
+        return {"bodies": (self.body,), **others}
+
+    def split(self, items: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+        """Something given per input, as its constants, carries and slices."""
+        end = self.constants + self.carries
+        return list(items[: self.constants]), list(items[self.constants : end]), list(items[end:])
+
+    def __call__(self, *operands: Node) -> list[Node]:
+        return apply_many(SCAN, operands, self.params)
+
+
+def _infer_scan(*operands: Node, **params: Any) -> list[Type]:
+    loop = Scan.of(**params)
+    constants, carries, slices = loop.split(loop.body.input_types)
+    stacked = [((loop.length, *shape), dtype) for shape, dtype in slices + loop.body.output_types[loop.carries :]]
+    check_operands("scan", [operand.type for operand in operands], constants + carries + stacked[: len(slices)])
+    check_operands("scan", loop.body.output_types[: loop.carries], carries)
+    return carries + stacked[len(slices) :]
+
+
+def _evaluate_scan(*arrays: np.ndarray, **params: Any) -> list[np.ndarray]:
+    loop = Scan.of(**params)
+    constants, carries, sequences = loop.split(arrays)
+    stacks = [np.empty((loop.length, *shape), dtype) for shape, dtype in loop.body.output_types[loop.carries :]]
+    for step in reversed(range(loop.length)) if loop.reverse else range(loop.length):
+        outputs = loop.body.evaluate(constants + carries + [sequence[step] for sequence in sequences])
+        carries = outputs[: loop.carries]
+        for stack, value in zip(stacks, outputs[loop.carries :]):
+            stack[step] = value
+    return carries + stacks
+
+
+def _settle(flags: Sequence[bool], first: int, count: int, outputs_of: Callable[[list[bool]], list[bool]]) -> Any:
+    """Flag each carry that some iteration flags. Flags only ever turn on, so this ends."""
+    flags = list(flags)
+    while True:
+        outputs = outputs_of(flags)
+        carried = [before or after for before, after in zip(flags[first : first + count], outputs)]
+        if carried == flags[first : first + count]:
+            return flags, carried + outputs[count:]
+        flags[first : first + count] = carried
+
+
+def _settle_moving(loop: Scan, moving: Sequence[bool]) -> tuple[list[bool], list[bool]]:
+    return _settle(moving, loop.constants, loop.carries, lambda flags: moving_outputs(loop.body, flags))
+
+
+def _with_tangents(loop: Scan, operands: Sequence[Node], tangents: list[Node | None]) -> tuple[Scan, list[Node], Any]:
+    """The loop that carries tangents beside its values, its operands, and which outputs have a tangent.
+
+    Its outputs are the carries, their tangents, and the tangents of the slices.
+    """
+    moving, wanted = _settle_moving(loop, present(tangents))
+    groups = loop.split(moving)
+
+    def interleave(values: Sequence[Any], changes: Sequence[Any]) -> list[Any]:
+        parts = zip(loop.split(values), loop.split(changes), groups)
+        return [item for own, changed, flags in parts for item in own + pick(changed, flags)]
+
+    def step(*inputs: Node) -> list[Node]:
+        remaining = iter(inputs)
+        values: list[Node] = []
+        changes: list[Node | None] = []
+        for flags in groups:
+            values += [next(remaining) for _ in flags]
+            changes += spread(remaining, flags)
+        outputs, output_changes = tangents_of(loop.body, values, changes, wanted)
+        return outputs[: loop.carries] + output_changes
+
+    body = trace_body(interleave(loop.body.input_types, loop.body.input_types), step)
+    filled = [or_zeros(change, *node.type) if flag else None for change, node, flag in zip(tangents, operands, moving)]
+    widened = replace(loop, body=body, constants=loop.constants + sum(groups[0]), carries=loop.carries + sum(groups[1]))
+    return widened, interleave(operands, filled), wanted
+
+
+def _scan_jvp(node: Node, tangents: list[Node | None]) -> list[Node | None]:
+    loop = Scan.of(**node.params)
+    widened, operands, wanted = _with_tangents(loop, node.inputs, tangents)
+    return spread(widened(*operands)[loop.carries :], wanted)
+
+
+def _is_worth_saving(node: Node) -> bool:
+    """Cheap arithmetic and views are recomputed by the reverse loop; a slice is saved rather than its whole."""
+    if node.primitive is SLICE:
+        return node.inputs[0].primitive is not PLACEHOLDER
+    if node.primitive.code is not None:
+        return node.primitive.cost > 4
+    return not node.primitive.rearranges and node.primitive.partials is None and node.primitive.decompose is None
+
+
+def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> list[Node | None]:
+    """Run the loop again, stacking what its derivative needs, and then run that derivative backwards.
+
+    The second forward loop shares its body's nodes with the first, which is how the compiler knows to make them
+    one. What it stacks are ordinary outputs, so that higher derivatives see through them.
+    """
+    loop = Scan.of(**node.params)
+    body = loop.body
+    moving, moving_out = _settle_moving(loop, needed)
+    constant_moves, carry_moves, slice_moves = loop.split(moving)
+    constants, carries, slices = loop.split(body.inputs)
+    constant_values, _, sequences = loop.split(node.inputs)
+    slice_seeded = [flag and seed is not None for flag, seed in zip(moving_out, cotangents)][loop.carries :]
+
+    totals = [placeholder(*constant.type) for constant in pick(constants, constant_moves)]
+    carry_seeds = [placeholder(*carry.type) for carry in pick(carries, carry_moves)]
+    slice_seeds = [placeholder(*output.type) for output in pick(body.outputs[loop.carries :], slice_seeded)]
+    sources = pick(body.inputs, moving)
+    with setting(effects=[], detaching=False):
+        found = derivatives.vjp(pick(body.outputs, carry_moves + slice_seeded), carry_seeds + slice_seeds, sources)
+        outputs = [total if part is None else total + part for total, part in zip(totals, found)]
+        outputs += [or_zeros(part, *source.type) for part, source in zip(found[len(totals) :], sources[len(totals) :])]
+
+    varying = dependents(body.steps, carries + slices)
+    calls = {step for step in body.steps if step.primitive.many}
+    savable = {step for step in varying - calls if step.inputs and _is_worth_saving(step)}.union(carries)
+
+    def is_saved(step: Node) -> bool:
+        return step in savable or (step.primitive is RESULT and step.inputs[0] in calls)
+
+    saved = [
+        step for step in ordered(outputs, lambda step: step.value is None and not is_saved(step)) if is_saved(step)
+    ]
+    stacking = replace(loop, body=Body(body.inputs, [*body.outputs[: loop.carries], *saved]))
+    stacks = _without_effects(stacking, node)(*node.inputs)[loop.carries :] if saved else []
+
+    backward = Scan(
+        _cut(constants + totals + carry_seeds + slices + saved + slice_seeds, outputs),
+        loop.length,
+        not loop.reverse,
+        loop.constants,
+        len(totals) + len(carry_seeds),
+    )
+    last = [or_zeros(seed, *carry.type) for seed, carry in pick(zip(cotangents, carries), carry_moves)]
+    seeds: list[Any] = pick(cotangents[loop.carries :], slice_seeded)
+    results = backward(*constant_values, *[zeros(*total.type) for total in totals], *last, *sequences, *stacks, *seeds)
+    return spread(results, constant_moves + carry_moves + slice_moves)
+
+
+def _without_effects(stacking: Scan, original: Node) -> Scan:
+    """Loops nested in a body print by themselves, so a rerun of such a body needs its own silent copy."""
+    body = original.params["bodies"][0]
+    if not any(effect.params.get("bodies") for effect in body.effects):
+        return stacking
+    return replace(stacking, body=Body(stacking.body.inputs, stacking.body.outputs, body.effects).pure())
+
+
+def _cut(inputs: Sequence[Node], outputs: Sequence[Node]) -> Body:
+    """The body that computes `outputs` from `inputs`, which need not be placeholders."""
+    boundary = set(inputs)
+    part = Body(inputs, outputs)
+    part.nodes = ordered(outputs, lambda node: node.value is None and node not in boundary)
+    part.steps = [node for node in part.nodes if node.value is None and node not in boundary]
+    return trace_body(part.input_types, part)
+
+
+def _scan_batch(inputs: Sequence[Node], batched: list[bool], size: Any, **params: Any) -> Any:
+    loop = Scan.of(**params)
+    flags, out = _settle(batched, loop.constants, loop.carries, lambda flags: batch_body(loop.body, flags, size)[1])
+    constants, carries, sequences = loop.split(list(zip(inputs, batched, flags)))
+    operands = [with_batch(node, had, size) if has else node for node, had, has in constants + carries]
+    operands += [move_axis(node, 0, 1) if had else node for node, had, _ in sequences]
+    results = replace(loop, body=batch_body(loop.body, flags, size, out)[0])(*operands)
+    stacks = [
+        move_axis(node, 1, 0) if flag else node for node, flag in zip(results[loop.carries :], out[loop.carries :])
+    ]
+    return results[: loop.carries] + stacks, out
+
+
+SCAN = Primitive("scan", _infer_scan, _evaluate_scan, vjp=_scan_vjp, jvp=_scan_jvp, batch=_scan_batch, many=True)
+
+
+def while_loop(body: Body, constants: Sequence[Node], carries: Sequence[Node]) -> list[Node]:
+    """Apply `body` to (constants, carries) for as long as the first carry, a bool, is true."""
+    return apply_many(WHILE, [*constants, *carries], {"bodies": (body,), "constants": len(constants)})
+
+
+def _as_scan(bodies: tuple[Body], constants: int) -> Scan:
+    return Scan(bodies[0], None, False, constants, len(bodies[0].outputs))
+
+
+def _infer_while(*operands: Node, bodies: tuple[Body], constants: int) -> list[Type]:
+    (body,) = bodies
+    check_operands("while_loop", [operand.type for operand in operands], body.input_types)
+    check_operands("while_loop", body.output_types, body.input_types[constants:])
+    check_operands("while_loop", body.output_types[:1], [((), bool_)])
+    return body.output_types
+
+
+def _evaluate_while(*arrays: np.ndarray, bodies: tuple[Body], constants: int) -> list[np.ndarray]:
+    carries = list(arrays[constants:])
+    while carries[0]:
+        carries = bodies[0].evaluate([*arrays[:constants], *carries])
+    return carries
+
+
+def _while_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> list[Node | None]:
+    raise TypeError(
+        "while_loop: reverse mode has to store every step, so it needs a bound; pass max_steps=, or use gk.jvp or gk.jacfwd"
+    )
+
+
+def _while_jvp(node: Node, tangents: list[Node | None]) -> list[Node | None]:
+    loop = _as_scan(**node.params)
+    widened, operands, wanted = _with_tangents(loop, node.inputs, tangents)
+    results = while_loop(widened.body, operands[: widened.constants], operands[widened.constants :])
+    return spread(results[loop.carries :], wanted)
+
+
+def _while_batch(inputs: Sequence[Node], batched: list[bool], size: Any, **params: Any) -> Any:
+    loop = _as_scan(**params)
+    flags, out = _settle(batched, loop.constants, loop.carries, lambda flags: batch_body(loop.body, flags, size)[1])
+    if out[0]:  # The examples stop at different times.
+        return loop_over_batch(WHILE, inputs, batched, size, params)
+    operands = [with_batch(node, had, size) if has else node for node, had, has in zip(inputs, batched, flags)]
+    body = batch_body(loop.body, flags, size, out)[0]
+    return while_loop(body, operands[: loop.constants], operands[loop.constants :]), out
+
+
+WHILE = Primitive("while", _infer_while, _evaluate_while, vjp=_while_vjp, jvp=_while_jvp, batch=_while_batch, many=True)

@@ -1,0 +1,133 @@
+"""Sums and extremes over any axes, which the result drops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.core.basics import broadcast_to, cast, reshape, where
+from gradkiln.core.dim import has_dims
+from gradkiln.core.dtypes import float32, int32, int64
+from gradkiln.core.node import Node, Type, apply, stop_gradient
+from gradkiln.core.primitive import Primitive
+from gradkiln.core.shapes import kept_shape, without
+from gradkiln.primitives.definition import define_linear, shifted
+from gradkiln.primitives.logic import equal, isnan
+from gradkiln.primitives.movement import iota, size_value
+
+Axes = tuple[int, ...]
+
+_PLAIN_SUM = 256
+_BLOCK = 1 << 16
+
+
+def _infer(x: Node, axes: Axes) -> Type:
+    if list(axes) != sorted(set(axes) & set(range(x.ndim))):
+        raise ValueError(f"reduction: axes {axes} are not increasing axes of shape {x.shape}")
+    return without(x.shape, axes), x.dtype
+
+
+def restore_axes(reduced: Node, x: Node, axes: Axes) -> Node:
+    """Make a reduction of `x` broadcast against it."""
+    return reshape(reduced, kept_shape(x.shape, axes))
+
+
+def reduce_sum(x: Node, axes: Sequence[int]) -> Node:
+    return apply(SUM, (x,), {"axes": tuple(sorted(axes))}) if axes else x
+
+
+def _evaluate_sum(x: np.ndarray, axes: Axes) -> np.ndarray:
+    # NumPy sums pairwise along the contiguous axis only; along others its error grows with the length.
+    if (
+        x.size <= _PLAIN_SUM
+        or x.dtype.kind != "f"
+        or (count := math.prod(x.shape[axis] for axis in axes)) <= _PLAIN_SUM
+    ):
+        return np.add.reduce(x, axes, x.dtype)
+    if x.dtype == float32:
+        return np.add.reduce(x, axes, np.float64).astype(float32)
+    if count <= _BLOCK:
+        return np.add.reduce(x, axes)
+    first, second = np.array_split(x, 2, max(axes, key=x.shape.__getitem__))
+    return _evaluate_sum(first, axes) + _evaluate_sum(second, axes)
+
+
+def _transpose_sum(node: Node, cotangent: Node, position: int) -> Node:
+    (x,) = node.inputs
+    return broadcast_to(restore_axes(cotangent, x, node.params["axes"]) if node.shape else cotangent, x.shape)
+
+
+SUM = define_linear(
+    "sum",
+    _infer,
+    _evaluate_sum,
+    _transpose_sum,
+    lambda inputs, batched, size, axes: reduce_sum(inputs[0], shifted(axes)),
+)
+
+
+def reduce_max(x: Node, axes: Sequence[int], *, first: bool = False) -> Node:
+    """The derivative is shared among equal maxima, or with `first` goes to the earliest."""
+    return apply(MAX, (x,), {"axes": tuple(sorted(axes)), "first": first}) if axes else x
+
+
+def reduce_min(x: Node, axes: Sequence[int], *, first: bool = False) -> Node:
+    return apply(MIN, (x,), {"axes": tuple(sorted(axes)), "first": first}) if axes else x
+
+
+def _attains(x: Node, extreme: Node, axes: Axes) -> Node:
+    attained = equal(x, restore_axes(extreme, x, axes))
+    return attained | isnan(x) if x.dtype.kind == "f" else attained
+
+
+def _positions(x: Node, axes: Axes) -> tuple[Node, Node]:
+    """Each element's flat position among those reduced with it, and their number."""
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    count = math.prod(shape)
+    dtype = int64 if has_dims(count) or count >= 2**31 else int32
+    return reshape(iota(count, dtype), shape), size_value(count, dtype)
+
+
+def first_position(x: Node, extreme: Node, axes: Axes) -> Node:
+    """The flat position over `axes` at which `x` first equals its maximum or minimum `extreme`."""
+    positions, count = _positions(x, axes)
+    return reduce_min(where(_attains(x, extreme, axes), positions, count), axes)
+
+
+def _weigh(node: Node, change: Node) -> Node:
+    """`change` where the extreme comes from, divided among ties, and zero elsewhere."""
+    x, extreme, axes = stop_gradient(node.inputs[0]), stop_gradient(node), node.params["axes"]
+    if node.params.get("first"):
+        return where(equal(_positions(x, axes)[0], restore_axes(first_position(x, extreme, axes), x, axes)), change, 0)
+    attained = _attains(x, extreme, axes)
+    return where(attained, change / restore_axes(reduce_sum(cast(attained, x.dtype), axes), x, axes), 0)
+
+
+def _define_extreme(name: str, function: np.ufunc) -> Primitive:
+    def infer(x: Node, axes: Axes, first: bool = False) -> Type:
+        reduced = _infer(x, axes)
+        if any(x.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"{name}: axes {axes} of shape {x.shape} hold no elements, so there is no {name}imum")
+        return reduced
+
+    def batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any, axes: Axes, **params: bool) -> Node:
+        return apply(primitive, (inputs[0],), {"axes": shifted(axes), **params})
+
+    primitive = Primitive(
+        name,
+        infer,
+        lambda x, axes, first=False: function.reduce(x, axes),
+        vjp=lambda node, cotangent, position: _weigh(
+            node, restore_axes(cotangent, node.inputs[0], node.params["axes"])
+        ),
+        jvp=lambda node, tangents: reduce_sum(_weigh(node, tangents[0]), node.params["axes"]),
+        batch=batch,
+    )
+    return primitive
+
+
+MAX = _define_extreme("max", np.maximum)
+MIN = _define_extreme("min", np.minimum)

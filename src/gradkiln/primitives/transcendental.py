@@ -1,0 +1,87 @@
+"""Roots, powers, exponentials and trigonometry. Names that begin with gk_ are the back end's inline routines."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradkiln.core.basics import where
+from gradkiln.core.node import Node
+from gradkiln.core.primitive import Rule
+from gradkiln.primitives.definition import Elementwise, define_elementwise
+from gradkiln.primitives.logic import equal
+
+
+def _inline(name: str, evaluate: Rule, partial: Rule) -> Elementwise:
+    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({{0}})", partial, cost=16)
+
+
+def _libm(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
+    operands = ", ".join(f"{{{position}}}" for position in range(len(partials)))
+    return define_elementwise(name, evaluate, f"{name}{{f}}({operands})", *partials, cost=100)
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+
+
+sqrt = define_elementwise("sqrt", np.sqrt, "sqrt{f}({0})", lambda change, result, x: change / (result + result), cost=6)
+exp = _inline("exp", np.exp, lambda change, result, x: change * result)
+expm1 = _inline("expm1", np.expm1, lambda change, result, x: change * exp(x))
+log = _inline("log", np.log, lambda change, result, x: change / x)
+log1p = _inline("log1p", np.log1p, lambda change, result, x: change / (1 + x))
+tanh = _inline("tanh", np.tanh, lambda change, result, x: change * (1 - result * result))
+sigmoid = _inline("sigmoid", _sigmoid, lambda change, result, x: change * (result * (1 - result)))
+
+log2 = _libm("log2", np.log2, lambda change, result, x: change / (x * math.log(2)))
+log10 = _libm("log10", np.log10, lambda change, result, x: change / (x * math.log(10)))
+sin: Elementwise = _libm("sin", np.sin, lambda change, result, x: change * cos(x))
+cos: Elementwise = _libm("cos", np.cos, lambda change, result, x: -change * sin(x))
+tan = _libm("tan", np.tan, lambda change, result, x: change * (1 + result * result))
+asin = _libm("asin", np.arcsin, lambda change, result, x: change / sqrt((1 - x) * (1 + x)))
+acos = _libm("acos", np.arccos, lambda change, result, x: -change / sqrt((1 - x) * (1 + x)))
+atan = _libm("atan", np.arctan, lambda change, result, x: change / (1 + x * x))
+sinh: Elementwise = _libm("sinh", np.sinh, lambda change, result, x: change * cosh(x))
+cosh: Elementwise = _libm("cosh", np.cosh, lambda change, result, x: change * sinh(x))
+asinh = _libm("asinh", np.arcsinh, lambda change, result, x: change / hypot(x, 1))
+acosh = _libm("acosh", np.arccosh, lambda change, result, x: change / (sqrt(x - 1) * sqrt(x + 1)))
+atanh = _libm("atanh", np.arctanh, lambda change, result, x: change / ((1 - x) * (1 + x)))
+
+
+def _direction(side: Node, length: Node) -> Node:
+    """side / length, and zero at the origin."""
+    return side / where(equal(length, 0), 1, length)
+
+
+def _over_square(side: Node, length: Node) -> Node:
+    return side / length / length
+
+
+hypot = _libm(
+    "hypot",
+    np.hypot,
+    lambda change, result, x, y: change * _direction(x, result),
+    lambda change, result, x, y: change * _direction(y, result),
+)
+atan2 = _libm(
+    "atan2",
+    np.arctan2,
+    lambda change, result, y, x: change * _over_square(x, hypot(x, y)),
+    lambda change, result, y, x: -change * _over_square(y, hypot(x, y)),
+)
+
+
+def _power_by_base(change: Node, result: Node, base: Node, exponent: Node) -> Node:
+    # x**0 is flat at 0 too, where exponent * x**-1 would be 0 * inf.
+    return change * (exponent * power(where(equal(base, 0) & equal(exponent, 0), 1, base), exponent - 1))
+
+
+power: Elementwise = define_elementwise(
+    "pow",
+    np.power,
+    {"f": "pow{f}({0}, {1})", "iu": "gk_power_u64((uint64_t){0}, (uint64_t){1})"},
+    _power_by_base,
+    lambda change, result, base, exponent: change * (result * log(where(equal(base, 0), 1, base))),
+    cost=100,
+)

@@ -1,0 +1,21 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Tests never touch the user's cache; workers of one run inherit the folder and share what is built.
+if "GRADKILN_TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="gradkiln-tests-")
+    os.environ["GRADKILN_TEST_CACHE"] = _cache.name
+os.environ["GRADKILN_CACHE"] = os.environ["GRADKILN_TEST_CACHE"]
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder of outside data sets: $GRADKILN_REFERENCE_DATA, or shared/data beside the checkout."""
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("GRADKILN_REFERENCE_DATA", default))
+    if not folder.is_dir():
+        pytest.skip(f"no reference data in {folder}; set GRADKILN_REFERENCE_DATA")
+    return folder
