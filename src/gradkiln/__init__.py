@@ -1,0 +1,36 @@
+"""Tensors and automatic differentiation that compile a whole training step to one native call."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
+from gradkiln.array.tensor import Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Tensor",
+    "enable_grad",
+    "is_grad_enabled",
+    "no_grad",
+]
+
+# Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
+_LAZY: dict[str, str | None] = {
+    # One line each.
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'gradkiln' has no attribute {name!r}")
+    home = _LAZY[name]
+    value = getattr(importlib.import_module(home), name) if home else importlib.import_module(f"gradkiln.{name}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LAZY})
