@@ -1,0 +1,33 @@
+/* NaN is larger than every number. */
+static int GK_NAME_precedes(GK_T a, GK_T b) { return (a < b) | ((b != b) & (a == a)); }
+
+static void GK_NAME_merge(const GK_T *x, const int64_t *from, int64_t *to, int64_t start, int64_t middle, int64_t end) {
+  int64_t left = start, right = middle, next = start;
+  while (left < middle && right < end) {
+    int64_t take_right = GK_NAME_precedes(x[from[right]], x[from[left]]);
+    to[next++] = from[take_right ? right : left];
+    right += take_right;
+    left += 1 - take_right;
+  }
+  while (left < middle) to[next++] = from[left++];
+  while (right < end) to[next++] = from[right++];
+}
+
+/* A stable merge sort of each row's positions, from the bottom up. */
+static void GK_NAME(const GK_T *x, int64_t *order, int64_t *spare, int64_t rows, int64_t length) {
+  for (int64_t row = 0; row < rows; row++, x += length, order += length) {
+    int64_t *from = order, *to = spare;
+    for (int64_t i = 0; i < length; i++) from[i] = i;
+    for (int64_t width = 1; width < length; width *= 2) {
+      for (int64_t start = 0; start < length; start += 2 * width) {
+        int64_t middle = start + width < length ? start + width : length;
+        GK_NAME_merge(x, from, to, start, middle, middle + width < length ? middle + width : length);
+      }
+      int64_t *merged = to;
+      to = from;
+      from = merged;
+    }
+    if (from != order)
+      for (int64_t i = 0; i < length; i++) order[i] = from[i];
+  }
+}

@@ -1,0 +1,63 @@
+"""Sorting and searching along the last axis. NaN counts as larger than every number."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradkiln.core.basics import cast, reshape, where, zeros
+from gradkiln.core.dim import has_dims
+from gradkiln.core.dtypes import int64
+from gradkiln.core.node import Node, Type, apply_many, stop_gradient
+from gradkiln.core.primitive import Primitive
+from gradkiln.primitives.arithmetic import minimum
+from gradkiln.primitives.indexing import gather
+from gradkiln.primitives.logic import isnan
+from gradkiln.primitives.movement import iota_along
+from gradkiln.primitives.reductions import reduce_sum
+
+
+def _infer(x: Node) -> list[Type]:
+    return [(x.shape, int64), (x.shape, int64)]  # The second is the native routine's workspace.
+
+
+ARGSORT: Primitive = Primitive(
+    "argsort",
+    _infer,
+    lambda x: [np.argsort(x, kind="stable").astype(int64, copy=False), np.broadcast_to(np.int64(0), x.shape)],
+    batch=lambda inputs, batched, size: (apply_many(ARGSORT, inputs), [True, True]),
+    routine=lambda x: ("argsort", (math.prod(x.shape[:-1]), x.shape[-1])),
+    many=True,
+)
+
+
+def argsort(x: Node) -> Node:
+    """The positions that put each row in increasing order, equal elements keeping theirs."""
+    return apply_many(ARGSORT, [stop_gradient(x)])[0]
+
+
+def take_in_rows(x: Node, positions: Node) -> Node:
+    """Each row of `x` at its own `positions`, which must be in range."""
+    return gather(x, [*[iota_along(x.shape, axis) for axis in range(x.ndim - 1)], positions])
+
+
+def _precedes(first: Node, second: Node) -> Node:
+    return (first < second) | (isnan(second) & ~isnan(first)) if first.dtype.kind == "f" else first < second
+
+
+def search_sorted(table: Node, values: Node, *, right: bool) -> Node:
+    """How many entries of the increasing vector `table` are below each value, or with `right` not above it."""
+    table, values = stop_gradient(table), stop_gradient(values)
+
+    def counts(entry: Node, value: Node) -> Node:
+        return ~_precedes(value, entry) if right else _precedes(entry, value)
+
+    (length,) = table.shape
+    if has_dims(length):  # The number of halvings is not known yet.
+        return reduce_sum(cast(counts(table, reshape(values, (*values.shape, 1))), int64), [values.ndim])
+    found = zeros(values.shape, int64)
+    for bit in reversed(range(length.bit_length())):
+        trial = minimum(found + (1 << bit), length)
+        found = where(counts(gather(table, [trial - 1]), values), trial, found)
+    return found

@@ -1,0 +1,39 @@
+"""Random numbers under NumPy's generator names, with the same stream eagerly and compiled."""
+
+from gradkiln.array.random import (
+    Generator,
+    bernoulli,
+    choice,
+    default_generator,
+    default_rng,
+    exponential,
+    get_state,
+    integers,
+    normal,
+    permutation,
+    random,
+    seed,
+    set_state,
+    shuffle,
+    standard_normal,
+    uniform,
+)
+
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "choice",
+    "default_generator",
+    "default_rng",
+    "exponential",
+    "get_state",
+    "integers",
+    "normal",
+    "permutation",
+    "random",
+    "seed",
+    "set_state",
+    "shuffle",
+    "standard_normal",
+    "uniform",
+]
