@@ -42,8 +42,8 @@ class Contestant:
 class Effort:
     """How long to measure."""
 
-    rounds: int = 8
-    burst_seconds: float = 0.06
+    rounds: int = 12
+    burst_seconds: float = 0.04
     warm_start: bool = True
     timeout_seconds: float = 300.0
 
