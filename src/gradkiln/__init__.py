@@ -20,6 +20,7 @@ __all__ = [
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
 _LAZY: dict[str, str | None] = {
     # One line each.
+    "optim": None,
     "random": None,
 }
 

@@ -1,0 +1,5 @@
+import sys
+
+from gradkiln.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Files: checkpoints, graphs, exported C, ONNX and KANN."""

@@ -1,0 +1,7 @@
+"""Optimisers and learning-rate schedules, with PyTorch's names, defaults and state dicts."""
+
+from gradkiln.optim import lr_scheduler
+from gradkiln.optim.algorithms import SGD, Adam, AdamW, RMSprop
+from gradkiln.optim.optimizer import Optimizer
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]

@@ -1,0 +1,221 @@
+"""SGD, Adam, AdamW and RMSprop. Each update is elementwise, so a compiled step can fuse it into one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array.operands import Scalar, eagerly
+from gradkiln.array.tensor import Tensor, assign, read, wrap
+from gradkiln.core.basics import cast, where, zeros
+from gradkiln.core.dtypes import float32, float64
+from gradkiln.core.node import Node, scalar
+from gradkiln.optim.groups import ParamGroup
+from gradkiln.optim.numbers import Number, as_node, number_in, raised, square_root
+from gradkiln.optim.optimizer import Optimizer, Params, State, zero_state
+from gradkiln.primitives.arithmetic import absolute, maximum
+from gradkiln.primitives.transcendental import sqrt
+
+_SMALLEST_NORMAL = {dtype: scalar(np.finfo(dtype).smallest_normal, dtype) for dtype in (float32, float64)}
+_ZERO = {dtype: scalar(0, dtype) for dtype in (float32, float64)}
+
+
+def _count_step(state: State) -> Number:
+    if "step" not in state:
+        state["step"] = Scalar(0.0)
+    step = number_in(state["step"]) + 1
+    assign(state["step"], as_node(step))
+    return step
+
+
+def _moment(state: State, name: str, value: Node) -> Node:
+    """A setting or the parameter's type may have changed since the state was made; then it is made to fit."""
+    tensor = state.get(name)
+    if tensor is None or (node := read(tensor)).dtype != value.dtype:
+        with eagerly():
+            state[name] = wrap(zeros(*value.type) if tensor is None else cast(read(tensor), value.dtype))
+        node = read(state[name])
+    return node
+
+
+def _keep(state: State, name: str, moment: Node, *, signed: bool = True) -> Node:
+    """Store a moment. One that decays would become subnormal, which processors handle many times slower."""
+    size = absolute(moment) if signed else moment
+    moment = where(size < _SMALLEST_NORMAL[moment.dtype], _ZERO[moment.dtype], moment)
+    assign(state[name], moment)
+    return moment
+
+
+def _average(state: State, name: str, sample: Node, decay: float, *, signed: bool = True) -> Node:
+    return _keep(state, name, _moment(state, name, sample) * decay + sample * (1 - decay), signed=signed)
+
+
+def _slope(value: Node, gradient: Tensor, group: ParamGroup, weight_decay: float) -> Node:
+    slope = -read(gradient) if group["maximize"] else read(gradient)
+    return slope + value * weight_decay if weight_decay else slope
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with momentum (plain or Nesterov's) and weight decay."""
+
+    _saves_step = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError(f"SGD: nesterov needs momentum > 0 and dampening = 0, but got {momentum} and {dampening}")
+        settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        switches = {"nesterov": nesterov, "maximize": maximize}
+        engine = {"foreach": foreach, "differentiable": differentiable, "fused": fused}
+        super().__init__(params, {**settings, **switches, **engine})
+
+    def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        return zero_state(parameter, "momentum_buffer") if group["momentum"] else {}
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        value = read(parameter)
+        direction = slope = _slope(value, gradient, group, group["weight_decay"])
+        if momentum := group["momentum"]:
+            step, push = _count_step(state), slope
+            if dampening := group["dampening"]:  # The first gradient is not dampened.
+                push = slope * where(as_node(step) <= 1, scalar(1, value.dtype), 1 - dampening)
+            direction = _keep(state, "momentum_buffer", _moment(state, "momentum_buffer", value) * momentum + push)
+            if group["nesterov"]:
+                direction = slope + direction * momentum
+        assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient, unless it is decoupled as in `AdamW`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        engine = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
+        super().__init__(params, {**settings, **switches, **engine})
+
+    def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        return zero_state(parameter, "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        value, rate, decay = read(parameter), number_in(group.rate), group["weight_decay"]
+        if decay and group["decoupled_weight_decay"]:
+            value, decay = value * as_node(1 - rate * decay, value.dtype), 0
+        slope = _slope(value, gradient, group, decay)
+        first_beta, second_beta = group["betas"]
+        mean = _average(state, "exp_avg", slope, first_beta)
+        square = _average(state, "exp_avg_sq", slope * slope, second_beta, signed=False)
+        if group["amsgrad"]:
+            square = maximum(_moment(state, "max_exp_avg_sq", value), square)
+            assign(state["max_exp_avg_sq"], square)
+        # Both bias corrections move into two scalars, which leaves one root and one division for each element.
+        step = _count_step(state)
+        root = square_root(1 - raised(second_beta, step))
+        size = as_node(rate * root / (1 - raised(first_beta, step)), value.dtype)
+        assign(parameter, value - mean / (sqrt(square) + as_node(root * group["eps"], value.dtype)) * size)
+
+
+class AdamW(Adam):
+    """Adam with weight decay that shrinks the parameter directly (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+        )
+
+    def _read_settings(self, function: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return {**super()._read_settings(function, saved), "decoupled_weight_decay": True}
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by the root of its running mean square, or of its running variance if `centered`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "momentum": momentum, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        switches = {"centered": centered, "maximize": maximize}
+        engine = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}
+        super().__init__(params, {**settings, **switches, **engine})
+
+    def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        wanted = {"square_avg": True, "momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        return zero_state(parameter, *[name for name in wanted if wanted[name]])
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        value = read(parameter)
+        slope = _slope(value, gradient, group, group["weight_decay"])
+        _count_step(state)
+        spread = _average(state, "square_avg", slope * slope, group["alpha"], signed=False)
+        if group["centered"]:
+            mean = _average(state, "grad_avg", slope, group["alpha"])
+            spread = spread - mean * mean
+        direction = slope / (sqrt(spread) + group["eps"])
+        if momentum := group["momentum"]:
+            direction = _keep(state, "momentum_buffer", _moment(state, "momentum_buffer", value) * momentum + direction)
+        assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))

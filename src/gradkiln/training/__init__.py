@@ -1,0 +1,1 @@
+"""Whole training runs: `fit`, data, the demo, and training over several processes."""
