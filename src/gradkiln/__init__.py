@@ -7,14 +7,46 @@ from typing import Any
 
 from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
 from gradkiln.array.tensor import Tensor
+from gradkiln.staging.function import jit
+from gradkiln.transforms.control_flow import checkpoint, cond, scan, switch, while_loop
+from gradkiln.transforms.differentiation import (
+    grad,
+    hessian,
+    hvp,
+    jacfwd,
+    jacobian,
+    jacrev,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from gradkiln.transforms.vectorizing import vmap
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Tensor",
+    "checkpoint",
+    "cond",
     "enable_grad",
+    "grad",
+    "hessian",
+    "hvp",
     "is_grad_enabled",
+    "jacfwd",
+    "jacobian",
+    "jacrev",
+    "jit",
+    "jvp",
     "no_grad",
+    "scan",
+    "stop_gradient",
+    "switch",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
 ]
 
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.

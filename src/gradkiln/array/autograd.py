@@ -107,9 +107,8 @@ def _release(nodes: list[Node]) -> None:
     for node in nodes:
         if node.value is None:
             node.tracked |= SPENT if _is_behind(node) else 0
-        elif node.inputs and node.tracked == AUTOGRAD and node.dtype is not None:
-            if node.primitive.name not in _REUSABLE:
-                node.primitive, node.inputs = RELEASED, ()
+        elif node.tracked == AUTOGRAD and _is_behind(node) and node.primitive.name not in _REUSABLE:
+            node.primitive, node.inputs = RELEASED, ()
 
 
 SPENT = 1 << 62

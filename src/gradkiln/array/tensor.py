@@ -384,10 +384,7 @@ def rebind(tensor: Tensor, node: Node) -> None:
 
 def assign(tensor: Tensor, node: Node) -> None:
     """Give `tensor` a new value, with no questions asked. A parameter stays one."""
-    if tensor._node is None and context.scope is None:
-        leaf = tensor.requires_grad
-    else:
-        leaf = is_leaf(read(tensor))
+    leaf = tensor.requires_grad if tensor._node is None and context.scope is None else is_leaf(read(tensor))
     rebind(tensor, as_leaf(node, tensor) if leaf else node)
 
 

@@ -107,6 +107,15 @@ def trace_body(types: Iterable[Type], function: Callable[..., Sequence[Node]]) -
         return Body(inputs, function(*inputs), effects)
 
 
+def cut(inputs: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node] = ()) -> Body:
+    """The body that computes `outputs` from `inputs`, which need not be placeholders."""
+    boundary = set(inputs)
+    part = Body(inputs, outputs, effects)
+    part.nodes = ordered([*outputs, *effects], lambda node: node.value is None and node not in boundary)
+    part.steps = [node for node in part.nodes if node.value is None and node not in boundary]
+    return trace_body(part.input_types, part)
+
+
 def reapply(node: Node, inputs: tuple[Node, ...], params: Params | None = None) -> Node:
     """The operation of `node` on other inputs."""
     primitive = node.primitive

@@ -11,7 +11,7 @@ import numpy as np
 from gradkiln.core import derivatives
 from gradkiln.core.basics import or_zeros, zeros
 from gradkiln.core.batching import batch_body, loop_over_batch, with_batch
-from gradkiln.core.body import Body, trace_body
+from gradkiln.core.body import Body, cut, trace_body
 from gradkiln.core.context import setting
 from gradkiln.core.dtypes import bool_
 from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder
@@ -167,7 +167,7 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
     stacks = _without_effects(stacking, node)(*node.inputs)[loop.carries :] if saved else []
 
     backward = Scan(
-        _cut(constants + totals + carry_seeds + slices + saved + slice_seeds, outputs),
+        cut(constants + totals + carry_seeds + slices + saved + slice_seeds, outputs),
         loop.length,
         not loop.reverse,
         loop.constants,
@@ -185,15 +185,6 @@ def _without_effects(stacking: Scan, original: Node) -> Scan:
     if not any(effect.params.get("bodies") for effect in body.effects):
         return stacking
     return replace(stacking, body=Body(stacking.body.inputs, stacking.body.outputs, body.effects).pure())
-
-
-def _cut(inputs: Sequence[Node], outputs: Sequence[Node]) -> Body:
-    """The body that computes `outputs` from `inputs`, which need not be placeholders."""
-    boundary = set(inputs)
-    part = Body(inputs, outputs)
-    part.nodes = ordered(outputs, lambda node: node.value is None and node not in boundary)
-    part.steps = [node for node in part.nodes if node.value is None and node not in boundary]
-    return trace_body(part.input_types, part)
 
 
 def _scan_batch(inputs: Sequence[Node], batched: list[bool], size: Any, **params: Any) -> Any:
@@ -238,7 +229,8 @@ def _evaluate_while(*arrays: np.ndarray, bodies: tuple[Body], constants: int) ->
 
 def _while_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> list[Node | None]:
     raise TypeError(
-        "while_loop: reverse mode has to store every step, so it needs a bound; pass max_steps=, or use gk.jvp or gk.jacfwd"
+        "while_loop: reverse mode has to store every step, so it needs a bound; "
+        "pass max_steps=, or use gk.jvp or gk.jacfwd"
     )
 
 

@@ -1,0 +1,63 @@
+"""What every back end offers for a body."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from gradkiln.core.body import Body
+from gradkiln.core.dtypes import DType
+from gradkiln.core.shapes import Shape
+
+ALIGNMENT = 64
+
+
+class Executable(ABC):
+    """A body, ready to run on arrays that stay in their slots from call to call.
+
+    The slots are the body's inputs, then those of its outputs that are not updates. `updates` maps an output to the
+    input that it overwrites. A call that fails has overwritten nothing.
+    """
+
+    call: Callable[[], int]
+    """Run once. Anything but zero is for `raise_failure`."""
+
+    is_running = False
+    """True while it waits for a host callback."""
+    pointed: object = None
+    """What `point_all` was given, if no slot has changed since."""
+
+    def __init__(self, body: Body, updates: Mapping[int, int]) -> None:
+        self.body = body
+        self.updates = dict(updates)
+        self.result_types = [node.type for position, node in enumerate(body.outputs) if position not in updates]
+        self.arrays: list[np.ndarray | None] = [None] * (len(body.inputs) + len(self.result_types))
+
+    def point(self, slot: int, array: np.ndarray) -> None:
+        """Put a C-contiguous, aligned array of the right type in a slot."""
+        self.arrays[slot] = array
+        self.pointed = None
+
+    def point_all(self, arrays: Mapping[int, np.ndarray]) -> None:
+        for slot, array in arrays.items():
+            self.point(slot, array)
+        self.pointed = arrays
+
+    @abstractmethod
+    def raise_failure(self, status: int) -> None: ...
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def allocate(shape: Shape, dtype: DType) -> np.ndarray:
+    """Zeros that start on a cache line, so that vector loads do not straddle two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,146 @@
+"""A wrapper written for one signature, which checks only what can have changed and then calls native code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array.cell import EPOCH
+from gradkiln.array.scope import ABSENT
+from gradkiln.array.tensor import Tensor
+from gradkiln.backends.executable import allocate, contiguous
+from gradkiln.core.context import context
+from gradkiln.core.node import CONSTANT, NO_PARAMS, Node
+from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.specialization import Specialization
+
+Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_COPIED_BYTES = 1 << 15
+"""Up to this size, copying through a fixed buffer is quicker than asking NumPy for an array's address."""
+
+
+def fast_call(specialization: Specialization, arguments: Arguments, otherwise: Entry) -> Entry:
+    """The entry for calls like the one that has just run. `otherwise` takes all the others."""
+    trace = specialization.trace
+    if (
+        not arguments.is_flat
+        or specialization.differentiable
+        or trace.stores
+        or trace.argument_writes
+        or trace.argument_gradients
+        or arguments.gradients
+        or any(node.tracked for node in arguments.nodes)
+        or any(type(arguments.leaves[position]) not in (np.ndarray, Tensor, float) for position in arguments.inputs)
+    ):
+        return otherwise
+    key = (*map(type, arguments.leaves), *specialization.turns)
+    if key not in specialization.fast_calls:
+        specialization.fast_calls[key] = _Writer(specialization, arguments).build(otherwise)
+    return specialization.fast_calls[key]
+
+
+class _Writer:
+    """Every object reaches the generated code through a name made here, so no text of the user's does."""
+
+    def __init__(self, specialization: Specialization, arguments: Arguments) -> None:
+        self.specialization, self.arguments = specialization, arguments
+        self.names: dict[str, Any] = {}
+        self.checks: list[str] = []
+        self.before: list[str] = []
+        self.after: list[str] = []
+        self.fixed: dict[int, np.ndarray] = {}
+
+    def name(self, value: Any) -> str:
+        name = f"v{len(self.names)}"
+        self.names[name] = value
+        return name
+
+    def _buffer(self, slot: int, shape: Any, dtype: Any) -> str | None:
+        if math.prod(shape) * dtype.itemsize > _COPIED_BYTES:
+            return None
+        self.fixed[slot] = allocate(shape, dtype)
+        return self.name(self.fixed[slot])
+
+    def _argument(self, position: int, leaf: Any) -> None:
+        name, array = self.name, f"a{position}"
+        if position not in self.arguments.inputs:
+            equal = f"type({array}) is {name(type(leaf))} and {array} == {name(leaf)}"
+            self.checks.append(equal if type(leaf) in (int, str) else f"{array} is {name(leaf)}")
+            return
+        slot = self.arguments.inputs[position]
+        shape, dtype = self.arguments.nodes[slot].type
+        self.checks.append(f"type({array}) is {name(type(leaf))}")
+        if type(leaf) is Tensor:
+            self.checks.append(f"(n{position} := {array}._node) is not None and not n{position}.tracked")
+            self.checks.append(f"{array}._cell is None and {array}._grad is None")
+            self.checks.append(f"(d{position} := n{position}.value) is not None")
+            array = f"d{position}"
+        if type(leaf) is not float:
+            self.checks.append(f"{array}.shape == {name(shape)} and {array}.dtype == {name(dtype)}")
+        buffer = self._buffer(slot, shape, dtype)
+        self.before.append(f"{buffer}[...] = {array}" if buffer else f"point({slot}, contiguous({array}))")
+
+    def _result(self, index: int, shape: Any, dtype: Any) -> None:
+        slot = len(self.specialization.trace.body.inputs) + index
+        buffer, type_ = self._buffer(slot, shape, dtype), f"{self.name(shape)}, {self.name(dtype)}"
+        if buffer is None:
+            self.before += [f"o{index} = empty({type_})", f"point({slot}, o{index})"]
+        value = f"{buffer}.copy()" if buffer else f"o{index}"
+        self.after += [
+            f"r{index} = new(Tensor)",
+            f"r{index}._node = Node(CONSTANT, (), NO_PARAMS, {type_}, {value}, 0)",
+        ]
+
+    def build(self, otherwise: Entry) -> Entry:
+        specialization, name = self.specialization, self.name
+        trace, executable = specialization.trace, specialization.executable
+        for position, leaf in enumerate(self.arguments.leaves):
+            self._argument(position, leaf)
+        for index, type_ in enumerate(executable.result_types):
+            self._result(index, *type_)
+        for variable in trace.variables:
+            if isinstance(variable.home, dict) and variable.value is ABSENT:
+                self.checks.append(f"{name(variable.name)} not in {name(variable.home)}")
+            elif isinstance(variable.home, dict):
+                self.checks.append(f"{name(variable.home)}.get({name(variable.name)}) is {name(variable.value)}")
+            elif variable.value is ABSENT:
+                self.checks.append(f"{name(variable.get)}() is {name(ABSENT)}")
+            else:
+                self.checks.append(f"{name(variable.home)}.cell_contents is {name(variable.value)}")
+        count = len(self.arguments.leaves)
+        results = [f"r{index}" for index in range(len(executable.result_types))]
+        if trace.returned.structure.is_leaf() and results:
+            returned = results[0]
+        else:
+            returned = f"{name(trace.returned.fill)}([{', '.join(results)}])"
+        locks = [name(turn.lock) for turn in sorted(specialization.turns, key=lambda turn: turn.rank)]
+        # The general path, or another wrapper, may have pointed the slots elsewhere since.
+        token = name(self.fixed)
+        lines = [
+            "def entry(arguments, keywords):",
+            f" if len(arguments) == {count} and not keywords and context.scope is None"
+            f" and context.recording == {context.recording} and context.observer is {name(context.observer)}:",
+            f"  [{', '.join(f'a{position}' for position in range(count))}] = arguments",
+            f"  if {' and '.join(self.checks) or 'True'}:",
+            f"   with {', '.join(locks)}:",
+            f"    if EPOCH[0] == {name(specialization.epoch)}[0]:",
+            f"     if executable.pointed is not {token}: executable.point_all({token})",
+            *[f"     {line}" for line in self.before],
+            f"     executable.pointed = {token}" if any("point(" in line for line in self.before) else "",
+            "     status = call()",
+            "     if status: executable.raise_failure(status)",
+            *[f"     {line}" for line in self.after],
+            f"     return {returned}",
+            " return otherwise(arguments, keywords)",
+        ]
+        self.names.update(
+            context=context, EPOCH=EPOCH, Tensor=Tensor, Node=Node, CONSTANT=CONSTANT, NO_PARAMS=NO_PARAMS
+        )
+        self.names.update(new=object.__new__, empty=np.empty, contiguous=contiguous, otherwise=otherwise)
+        self.names.update(executable=executable, call=executable.call, point=executable.point)
+        exec(compile("\n".join(lines), __file__, "exec"), self.names)
+        return self.names["entry"]

@@ -1,0 +1,152 @@
+"""`jit`, and the compiled function that it returns."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gradkiln.array import tree
+from gradkiln.array.operands import Scalar, node_of
+from gradkiln.array.tensor import wrap
+from gradkiln.backends.executable import Executable
+from gradkiln.core.body import Body
+from gradkiln.core.context import context
+from gradkiln.core.dtypes import float64
+from gradkiln.staging.arguments import Arguments, is_opaque
+from gradkiln.staging.checking import compare, trace_checked
+from gradkiln.staging.fast_call import Entry, fast_call
+from gradkiln.staging.specialization import STALE, Specialization
+from gradkiln.staging.trace import trace_call
+from gradkiln.transforms.tracing import with_tensors
+
+_KEPT_VERSIONS = 64
+_WARN_AT_COMPILES = 16
+
+
+class Compiled:
+    """A function compiled by `jit`. It keeps one native version for each signature that it has been called with.
+
+    `graph`, `source`, `arena_size` and the like describe the version for the arguments given, compiling it if need
+    be but not running it, or with no arguments the version used last.
+    """
+
+    def __init__(self, function: Callable[..., Any], check: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.compile_count = 0
+        """How many versions have been compiled."""
+        self._check = check
+        self._entry: Entry = self._dispatch
+        self._versions: list[tuple[Any, Specialization]] = []  # The one used last comes first.
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._entry(arguments, keywords)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by name, like any other, and one made by a call by its parts."""
+        home = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        return name if getattr(home, name, None) is self else (Compiled, (self.function, self._check))
+
+    def _dispatch(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if context.scope is not None:
+            return self._inline(positional, keywords)
+        arguments = Arguments(positional, keywords)
+        if context.depth and any(map(is_opaque, arguments.leaves)):
+            return self._inline(positional, keywords)  # A transform passes a new copy of a module each time.
+        while True:
+            for key, version in self._versions:
+                own = self._arguments_for(version, arguments)
+                if key != own.key:
+                    continue
+                if self._check and version.holds(own):
+                    compare(version.trace, trace_checked(self.function, arguments))
+                result = version.run(own)
+                if result is not STALE:
+                    self._promote(key, version)
+                    self._entry = self._dispatch if self._check else fast_call(version, own, self._dispatch)
+                    return result
+            self._compile(arguments)
+
+    def _inline(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Inside another trace the function is simply part of it."""
+        leaves, structure = tree.flatten(with_tensors("jit", (positional, keywords)), is_opaque)
+        positional, keywords = structure.unflatten(
+            wrap(node_of("jit", leaf, float64), Scalar) if isinstance(leaf, float) else leaf for leaf in leaves
+        )
+        return self.function(*positional, **keywords)
+
+    @staticmethod
+    def _arguments_for(version: Specialization, arguments: Arguments) -> Arguments:
+        return Arguments(arguments.positional, arguments.keywords, version.pinned) if version.pinned else arguments
+
+    def _promote(self, key: Any, version: Specialization) -> None:
+        if not self._versions or self._versions[0][1] is not version:
+            others = [entry for entry in self._versions if entry[1] is not version]
+            self._versions = [(key, version), *others[: _KEPT_VERSIONS - 1]]
+
+    def _compile(self, arguments: Arguments) -> Specialization:
+        with _compile_lock:
+            for key, version in self._versions:  # Another thread may just have compiled it.
+                own = self._arguments_for(version, arguments)
+                if key == own.key and version.holds(own):
+                    return version
+            trace = (trace_checked if self._check else trace_call)(self.function, arguments)
+            assert trace.arguments is not None
+            key, version = trace.arguments.key, Specialization(trace)
+            self._promote(key, version)
+            self.compile_count += 1
+        if self.compile_count == _WARN_AT_COMPILES:
+            warnings.warn(
+                f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times. Each new "
+                "shape, integer argument, rebound variable or changed attribute compiles again: pad to a few shapes, "
+                "and pass what changes as a float or an array",
+                stacklevel=4,
+            )
+        return version
+
+    def _version(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Specialization:
+        if self._versions and not arguments and not keywords:
+            return self._versions[0][1]
+        return self._compile(Arguments(arguments, keywords))
+
+    def executable(self, /, *arguments: Any, **keywords: Any) -> Executable:
+        return self._version(arguments, keywords).executable
+
+    def graph(self, /, *arguments: Any, **keywords: Any) -> Body:
+        """The traced graph, which prints as a listing."""
+        return self._version(arguments, keywords).trace.body
+
+
+_compile_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _compile_lock
+    _compile_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)  # The thread that held it does not exist in the child.
+
+
+def jit(function: Callable[..., Any] | None = None, *, check: bool = False) -> Any:
+    """Compile a function, with the parameters, gradients and optimiser state that it touches, to one native call.
+
+    Arrays, tensors and floats are run-time inputs; integers, bools and strings are constants. With `check`, every
+    call is traced again and raises if a value or side effect was frozen into the compiled code.
+    """
+    if function is None:
+        return functools.partial(jit, check=check)
+    if not callable(function):
+        raise TypeError(f"jit: got {type(function).__name__}; pass a function or a module")
+    return Compiled(function, check)

@@ -1,0 +1,243 @@
+"""One compiled version of a function: checking its guards, binding its state and running it."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array.autograd import SPENT
+from gradkiln.array.cell import EPOCH, Cell, Turn, advance_epoch
+from gradkiln.array.scope import ABSENT, attributes
+from gradkiln.array.tensor import Tensor, assign, is_leaf, read, rebind, wrap
+from gradkiln.backends.executable import allocate, contiguous
+from gradkiln.backends.selection import compile_function, make_executable
+from gradkiln.core.body import Body
+from gradkiln.core.context import AUTOGRAD, context
+from gradkiln.core.node import Node, constant, evaluated_call, results, stop_gradient
+from gradkiln.core.traversal import ordered
+from gradkiln.primitives.calls import CALL, Runner
+from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.guards import attribute, is_same
+from gradkiln.staging.trace import State, Trace, aliased_tensors, stays_a_parameter
+
+STALE: Any = object()
+"""What `run` returns when the trace's assumptions no longer hold."""
+
+
+def _differentiable_results(trace: Trace) -> list[int]:
+    """The results that a derivative taken after the call could pass through."""
+    outputs = trace.body.outputs[: trace.result_count]
+    nodes = ordered([node for node in outputs if node.tracked & context.recording], lambda node: node.tracked)
+    spent: set[Node] = set()
+    for node in nodes:
+        if node.tracked & SPENT or (node.tracked and not spent.isdisjoint(node.inputs)):
+            spent.add(node)
+    # What `.backward()` has freed is still on the tape of a transform around the call.
+    return [
+        index
+        for index, node in enumerate(outputs)
+        if node.tracked & context.recording & ~(AUTOGRAD if node in spent else 0)
+    ]
+
+
+def _matches(state: State, tensor: Any) -> bool:
+    if not isinstance(tensor, Tensor) or (state.owner is not None and type(tensor) is not type(state.tensor)):
+        return False
+    node, expected = tensor._node, state.input
+    if node is None:
+        cell: Any = tensor._cell
+        return expected.type == (cell.storage.shape, cell.storage.dtype) and cell.requires_grad == expected.tracked
+    return (
+        node.value is not None
+        and node.type == expected.type
+        and node.tracked == expected.tracked
+        and is_leaf(node) == is_leaf(expected)
+    )
+
+
+class Specialization:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.executable = make_executable(trace.body, trace.updates)
+        self.own_turn = Turn()
+        self.turns: list[Turn] = []
+        self.epoch = [-1]  # The epoch at which a call last left everything ready for the next.
+        self.tensors: list[Tensor] = []
+        self.bound: dict[int, Any] = {}  # What each slot of state was last filled from.
+        self.fast_calls: dict[Any, Any] = {}
+        self.differentiable = _differentiable_results(trace)
+        body = trace.body
+        self.runner = Runner(
+            Body(body.inputs, [body.outputs[index] for index in self.differentiable], body.effects), compile_function
+        )
+        assert trace.arguments is not None
+        # The key holds identities, so those objects must outlive it; the example's arrays need not.
+        self.constants = {
+            position: leaf
+            for position, leaf in enumerate(trace.arguments.leaves)
+            if position not in trace.arguments.inputs
+        }
+        self.pinned = trace.arguments.pinned
+        trace.arguments = None
+
+    def variables_hold(self) -> bool:
+        for variable in self.trace.variables:
+            current = variable.get()
+            if not is_same(current, variable.value):
+                return False
+        return True
+
+    def _state_holds(self, tensors: list[Any]) -> bool:
+        trace = self.trace
+        return (
+            all(is_same(attribute(owner, name), value) for owner, name, value in trace.attributes)
+            and all(
+                type(value := attribute(owner, name)) is tuple and len(value) == length
+                for owner, name, length in trace.tuple_lengths
+            )
+            and all((tensor._grad is not None) == had for tensor, had in trace.gradients_before.items())
+            and all(map(_matches, trace.state, tensors))
+            and all(state.gradient_of is None or state.gradient_of._grad_cell is state.tensor for state in trace.state)
+        )
+
+    def holds(self, arguments: Arguments) -> bool:
+        tensors = [state.fetch() for state in self.trace.state]
+        return (
+            self.variables_hold() and self._state_holds(tensors) and not aliased_tensors(self.trace, arguments, tensors)
+        )
+
+    def _turns_for(self, tensors: list[Any]) -> list[Turn]:
+        """The locks of the cells. The arena is safe too, since the first of them is taken on every call."""
+        turns = dict.fromkeys(self.turns[:1])
+        for tensor in tensors:
+            if isinstance(tensor, Tensor):
+                cell = tensor._cell or vars(tensor).setdefault("_cell", Cell(next(iter(turns), self.own_turn)))
+                turns[cell.turn] = None
+        return list(turns or [self.own_turn])
+
+    def run(self, arguments: Arguments) -> Any:
+        if not self.variables_hold():
+            return STALE
+        while True:
+            tensors = [state.fetch() for state in self.trace.state]
+            with self.own_turn.lock if not self.turns else ExitStack():
+                self.turns = turns = self._turns_for(tensors)
+            with ExitStack() as held:
+                for turn in sorted(turns, key=lambda turn: turn.rank):
+                    held.enter_context(turn.lock)
+                if all(state.fetch() is tensor for state, tensor in zip(self.trace.state, tensors)):
+                    return self._run_locked(arguments, tensors)
+
+    def _run_locked(self, arguments: Arguments, tensors: list[Tensor]) -> Any:
+        trace, executable = self.trace, self.executable
+        epoch = EPOCH[0]
+        ready = epoch == self.epoch[0]
+        if not ready and not self._state_holds(tensors):
+            return STALE
+        if (arguments.tensors() or not ready) and aliased_tensors(trace, arguments, tensors):
+            return STALE
+        if executable.is_running:
+            raise RuntimeError("jit: a host callback called the compiled function that it belongs to; call another")
+        self.epoch[0] = -1
+        if not ready:
+            self._adopt_gradients()
+        operands = self._operands(arguments, tensors) if self.differentiable else ()
+        if not ready or self.differentiable:
+            self._bind(tensors)
+        arrays = [np.empty(*type_) for type_ in executable.result_types]
+        for slot, node in enumerate(arguments.nodes):
+            executable.point(slot, contiguous(node.value))
+        for slot, array in enumerate(arrays, len(trace.body.inputs)):
+            executable.point(slot, array)
+        if status := executable.call():
+            executable.raise_failure(status)
+
+        nodes = [constant(array) for array in arrays]
+        if self.differentiable:
+            call = evaluated_call(CALL, operands, self.runner.params, [arrays[index] for index in self.differentiable])
+            for index, node in zip(self.differentiable, results(call)):
+                nodes[index] = node
+        outputs = [wrap(node) for node in nodes]
+        self._commit(arguments, tensors, outputs)
+        if EPOCH[0] == epoch:
+            self.epoch[0] = epoch
+        return trace.returned.fill(outputs)
+
+    def _adopt_gradients(self) -> None:
+        """Move each gradient that the function reads into the cell where it expects it."""
+        for state in self.trace.state:
+            owner = state.gradient_of
+            if owner is not None and self.trace.gradients_before.get(owner) and owner._grad is not state.tensor:
+                assert owner._grad is not None
+                rebind(state.tensor, stop_gradient(read(owner._grad)))
+
+    def _operands(self, arguments: Arguments, tensors: list[Tensor]) -> tuple[Node, ...]:
+        """The values that a later derivative will recompute from, safe from later writes."""
+        nodes = list(arguments.nodes)
+        for position, slot in arguments.inputs.items():
+            if not isinstance(arguments.leaves[position], Tensor):
+                nodes[slot] = constant(nodes[slot].value.copy())
+        return (*nodes, *map(read, tensors))
+
+    def _bind(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        for slot, (state, tensor) in enumerate(zip(self.trace.state, tensors), self.trace.argument_count):
+            source = _claim(tensor, writing=state.final is not None)
+            if self.bound.get(slot) is not source:
+                self.executable.point(slot, contiguous(source))
+                self.bound[slot] = source
+
+    def _commit(self, arguments: Arguments, tensors: list[Tensor], outputs: list[Tensor]) -> None:
+        """Do what the function does to Python objects."""
+        trace = self.trace
+        for state, tensor in zip(trace.state, tensors):
+            cell: Any = tensor._cell
+            if state.final is not None and cell.requires_grad != stays_a_parameter(state):
+                cell.requires_grad = not cell.requires_grad
+                advance_epoch()
+        for tensor, present in trace.gradients_after.items():
+            gradient = tensor._grad_cell if present else None
+            if tensor._grad is not gradient:
+                tensor._grad = gradient
+                advance_epoch()
+        for owner, name, template in trace.stores:
+            value = template.fill(outputs)
+            if value is ABSENT:
+                attributes(owner).pop(name, None)
+            else:
+                attributes(owner)[name] = value
+            advance_epoch()
+        for position, index in trace.argument_writes.items():
+            argument = arguments.leaves[position]
+            if isinstance(argument, Tensor):
+                assign(argument, read(outputs[index]))
+            elif isinstance(argument, np.ndarray):
+                argument[...] = read(outputs[index]).value
+        for position, found in trace.argument_gradients.items():
+            arguments.leaves[position].grad = None if found is None else outputs[found]
+
+
+def _claim(tensor: Tensor, *, writing: bool) -> np.ndarray:
+    """The array that holds the tensor's value for compiled code. For `writing`, the tensor gives up its own."""
+    cell, node = tensor._cell, tensor._node
+    assert cell is not None
+    if node is None:
+        assert cell.storage is not None
+        return cell.storage
+    if tensor._foreign:
+        if not node.value.flags.c_contiguous or (writing and not node.value.flags.writeable):
+            raise ValueError("jit: state that shares memory (copy=False) must be contiguous and writable; use a copy")
+        return node.value
+    if cell.storage is None and not writing:
+        return node.value
+    if cell.storage is None or (cell.storage.shape, cell.storage.dtype) != node.type:
+        cell.storage, cell.current = allocate(*node.type), False
+        advance_epoch()
+    if not cell.current:
+        cell.storage[...] = node.value
+        cell.current, cell.requires_grad = True, is_leaf(node)
+    if writing:
+        tensor._node, tensor._scope = None, None
+    return cell.storage

@@ -1,0 +1,1 @@
+"""Derivatives, vectorisation and control flow, as users call them."""

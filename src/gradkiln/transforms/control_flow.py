@@ -1,0 +1,201 @@
+"""Loops and branches that stay loops and branches when compiled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradkiln.array import tree
+from gradkiln.array.operands import is_weak, node_of
+from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core.basics import cast, reshape
+from gradkiln.core.body import Body
+from gradkiln.core.dtypes import bool_, int64, uint64
+from gradkiln.core.node import Node, describe_type, placeholder
+from gradkiln.core.shapes import as_shape
+from gradkiln.primitives import branches, calls, loops
+from gradkiln.primitives.arithmetic import minimum
+from gradkiln.transforms.tracing import Closure, Traced, rebuild, trace, with_tensors
+
+Function = Callable[..., Any]
+
+
+def _settle_weak(name: str, traced: Traced, position: int, like: Node) -> None:
+    """A Python number among a function's results takes the type that is expected there."""
+    number = traced.weak[position]
+    if number is not None and (like.dtype.kind == "f" or not isinstance(number, float)):
+        traced.outputs[position] = node_of(name, number, like.dtype)
+
+
+def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> tuple[Traced, list[Node], Any]:
+    """Trace `step(carry, *others) -> (carry, more)`. Gives also the first carry's nodes and its structure."""
+    leaves, structure = tree.flatten(init)
+    carries = [node_of(name, leaf) for leaf in leaves]
+
+    def flat_step(*inputs: Tensor) -> Any:
+        carry, more = step(structure.unflatten(inputs[: len(leaves)]), *inputs[len(leaves) :])
+        returned, own = tree.flatten(carry)
+        if own != structure:
+            raise TypeError(
+                f"{name}: the carry goes in as {structure} but comes out as {own}; return the same structure"
+            )
+        return returned, more
+
+    # A Python number in `init` takes the type that the body gives it. Each does so once, so this ends.
+    undecided = {position for position, leaf in enumerate(leaves) if is_weak(leaf)}
+    while True:
+        traced = trace(name, flat_step, [node.type for node in carries] + list(others))
+        for position, carry in enumerate(carries):
+            _settle_weak(name, traced, position, carry)
+        changed = {position for position in undecided if traced.outputs[position].dtype != carries[position].dtype}
+        if not changed:
+            break
+        undecided -= changed
+        for position in changed:
+            carries[position] = node_of(name, leaves[position], traced.outputs[position].dtype)
+    for position, (before, after) in enumerate(zip(carries, traced.outputs)):
+        if before.type != after.type:
+            raise TypeError(
+                f"{name}: {tree.leaf_names(structure, 'carry')[position]} goes in as {describe_type(*before.type)} but "
+                f"comes out as {describe_type(*after.type)}; start it with that shape and type, or convert the result"
+            )
+    return traced, carries, structure
+
+
+def scan(function: Function, init: Any, xs: Any = None, length: Any = None, reverse: bool = False) -> tuple[Any, Any]:
+    """Run `carry, y = function(carry, x)` for each `x` along axis 0 of `xs`; return the last carry and the stacked `y`.
+
+    Without `xs` it runs `length` times with x=None. The function is traced once, however long the loop.
+    """
+    return _scan("scan", function, init, xs, length, reverse)
+
+
+def _scan(name: str, function: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
+    leaves, slice_structure = tree.flatten(xs)
+    sequences = [node_of(name, leaf) for leaf in leaves]
+    lengths = {node.shape[0] if node.shape else None for node in sequences}
+    lengths |= set() if length is None else set(as_shape(name, length))
+    if len(lengths) != 1 or None in lengths:
+        raise ValueError(
+            f"{name}: got xs of shapes {[node.shape for node in sequences]} and length={length}; "
+            "give xs whose first axes have one size, or a length"
+        )
+
+    def step(carry: Any, *slices: Tensor) -> Any:
+        result = function(carry, slice_structure.unflatten(slices))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"{name}: the function must return (carry, output), not {type(result).__name__}; output may be None"
+            )
+        return result
+
+    traced, carries, structure = _trace_loop(name, step, init, [(node.shape[1:], node.dtype) for node in sequences])
+    closure = Closure(traced)
+    loop = loops.Scan(
+        closure.body(traced), lengths.pop(), bool(reverse), len(closure.constants), len(closure.state + carries)
+    )
+    last, stacks = rebuild(
+        traced.structure, closure.finish(loop(*closure.constants, *closure.state, *carries, *sequences))
+    )
+    return structure.unflatten(last), stacks
+
+
+def _single(name: str, role: str, value: Any, kinds: str) -> Node:
+    node = node_of(name, value)
+    if any(size != 1 for size in node.shape) or node.dtype.kind not in kinds:
+        raise TypeError(
+            f"{name}: the {role} must be one bool or integer, not {describe_type(*node.type)}; "
+            "reduce it with any or all, or choose elementwise with gk.where"
+        )
+    return reshape(node, ())
+
+
+def while_loop(condition: Function, body: Function, init: Any, max_steps: int | None = None) -> Any:
+    """Run `carry = body(carry)` for as long as `condition(carry)` holds, and return the carry.
+
+    With `max_steps` it stops after that many steps at the latest, and can be differentiated in reverse mode too.
+    """
+
+    def test(carry: Any) -> Tensor:
+        return wrap(cast(_single("while_loop", "condition", condition(carry), "biu"), bool_))
+
+    if max_steps is not None:
+
+        def bounded(carry: Any, _: None) -> Any:
+            return _switch("while_loop", test(carry), [lambda same: same, body], (carry,)), None
+
+        # The types that Python numbers in `init` settle to must be known before two branches can agree on them.
+        _, carries, structure = _trace_loop("while_loop", lambda carry: (body(carry), None), init, [])
+        return _scan("while_loop", bounded, rebuild(structure, carries), None, max_steps, False)[0]
+
+    def step(carry: Any) -> Any:
+        carry = body(carry)
+        return carry, test(tree.map_leaves(lambda leaf: wrap(node_of("while_loop", leaf)), carry))
+
+    traced, carries, structure = _trace_loop("while_loop", step, init, [])
+    running = node_of("while_loop", test(rebuild(structure, carries)))
+    closure = Closure(traced)
+    inner, fixed = closure.body(traced), len(closure.constants)
+    inputs = [*inner.inputs[:fixed], placeholder((), bool_), *inner.inputs[fixed:]]
+    flagged = Body(inputs, [inner.outputs[-1], *inner.outputs[:-1]], inner.effects)
+    return rebuild(
+        structure, closure.finish(loops.while_loop(flagged, closure.constants, [running, *closure.state, *carries])[1:])
+    )
+
+
+def _switch(name: str, index: Any, functions: Sequence[Function], operands: Any) -> Any:
+    node = _single(name, "index" if name == "switch" else "condition", index, "biu")
+    node = cast(minimum(node, len(functions)) if node.dtype == uint64 else node, int64)
+    operands = with_tensors(name, operands)
+    if node.value is not None:
+        result = functions[min(max(int(node.value), 0), len(functions) - 1)](*operands)
+        return tree.map_leaves(lambda leaf: wrap(node_of(name, leaf)), result)
+    traces = [trace(name, functools.partial(function, *operands), []) for function in functions]
+    first = traces[0]
+    if any(traced.structure != first.structure for traced in traces):
+        raise TypeError(
+            f"{name}: the branches return {[traced.structure for traced in traces]}; make the structures equal"
+        )
+    for position, leaf_name in enumerate(tree.leaf_names(first.structure, "result")):
+        typed = [traced.outputs[position] for traced in traces if traced.weak[position] is None]
+        like = max(
+            typed or [traced.outputs[position] for traced in traces], key=lambda output: output.dtype.kind == "f"
+        )
+        for traced in traces:
+            _settle_weak(name, traced, position, like)
+        if any(traced.outputs[position].type != like.type for traced in traces):
+            types = " and ".join(describe_type(*traced.outputs[position].type) for traced in traces)
+            raise TypeError(f"{name}: {leaf_name} is {types} in the branches; give it one shape and type in all")
+    closure = Closure(*traces)
+    results = branches.switch(node, [closure.body(traced) for traced in traces], closure.constants + closure.state)
+    return rebuild(first.structure, closure.finish(results))
+
+
+def switch(index: Any, functions: Sequence[Function], *operands: Any) -> Any:
+    """`functions[index](*operands)`, evaluating no other branch. An index out of range is clamped."""
+    if not functions:
+        raise ValueError("switch: got no branches; pass a list of at least one function")
+    return _switch("switch", index, list(functions), operands)
+
+
+def cond(condition: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
+    """`if_true(*operands)` if the condition holds and otherwise `if_false(*operands)`, evaluating only that one."""
+    return _switch(
+        "cond", wrap(cast(_single("cond", "condition", condition, "biu"), bool_)), [if_false, if_true], operands
+    )
+
+
+def checkpoint(function: Function) -> Function:
+    """A function that saves only its inputs for derivatives and recomputes the rest, trading time for memory."""
+
+    @functools.wraps(function)
+    def checkpointed(*arguments: Any, **keywords: Any) -> Any:
+        arguments, keywords = with_tensors("checkpoint", (arguments, keywords))
+        traced = trace("checkpoint", lambda: function(*arguments, **keywords), [])
+        closure = Closure(traced)
+        return rebuild(
+            traced.structure, closure.finish(calls.call(closure.body(traced), closure.constants + closure.state))
+        )
+
+    return checkpointed

@@ -1,0 +1,95 @@
+"""From a Python function on tensors to a body, with what it closes over made explicit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradkiln.array import tree
+from gradkiln.array.operands import is_weak, node_of
+from gradkiln.array.scope import Scope
+from gradkiln.array.tensor import Tensor, assign, read, wrap
+from gradkiln.core.body import Body, cut
+from gradkiln.core.dtypes import bool_, int64
+from gradkiln.core.node import Node, Type, placeholder
+from gradkiln.core.traversal import ordered
+
+
+@dataclass
+class Traced:
+    """One run of a function in a scope. Older tensors that it read or wrote are in `scope`."""
+
+    scope: Scope
+    inputs: list[Node]
+    outputs: list[Node]
+    structure: Any
+    weak: list[Any]  # For each output, the Python number that it was, or None.
+    borrowed: list[Node]  # Older nodes reached without a tensor, as through the function that `vjp` returns.
+
+
+def trace(name: str, function: Callable[..., Any], types: Iterable[Type], *, lanes: Any = None) -> Traced:
+    """Call `function` on tensors without values. With `lanes`, one more input at the end numbers the examples."""
+    start = placeholder((), bool_).serial
+    with Scope(name) as scope:
+        inputs = [placeholder(*type_) for type_ in types]
+        arguments = [wrap(node) for node in inputs]
+        if lanes is not None:
+            inputs.append(placeholder((), int64))
+            scope.lane = wrap(inputs[-1]), lanes
+        leaves, structure = tree.flatten(function(*arguments))
+        outputs = [node_of(f"{name}: the function's result", leaf) for leaf in leaves]
+    nodes = ordered(
+        [*outputs, *scope.written.values(), *scope.effects], lambda node: node.value is None and node.serial > start
+    )
+    borrowed = [node for node in nodes if node.serial < start and (node.value is None or node.tracked)]
+    weak = [leaf if is_weak(leaf) and not isinstance(leaf, Tensor) else None for leaf in leaves]
+    return Traced(scope, inputs, outputs, structure, weak, borrowed)
+
+
+class Closure:
+    """What some traced functions take from outside: `constants` that they read, and `state` that they change."""
+
+    def __init__(self, *traces: Traced) -> None:
+        self.changed = list({tensor: None for traced in traces for tensor in traced.scope.written})
+        changed = set(self.changed)
+        self.unchanged = list(
+            {tensor: None for traced in traces for tensor in traced.scope.captured if tensor not in changed}
+        )
+        self.borrowed = list({node: None for traced in traces for node in traced.borrowed})
+        self.constants = [read(tensor) for tensor in self.unchanged] + self.borrowed
+        self.state = [read(tensor) for tensor in self.changed]
+
+    def body(self, traced: Traced) -> Body:
+        """(constants, state, the function's inputs) -> (state, its outputs)."""
+        scope = traced.scope
+        inside = {
+            tensor: scope.captured.get(tensor) or placeholder(*read(tensor).type)
+            for tensor in self.unchanged + self.changed
+        }
+        inputs = (
+            [inside[tensor] for tensor in self.unchanged] + self.borrowed + [inside[tensor] for tensor in self.changed]
+        )
+        outputs = [scope.written.get(tensor, inside[tensor]) for tensor in self.changed]
+        return (cut if self.borrowed else Body)(inputs + traced.inputs, outputs + traced.outputs, scope.effects)
+
+    def finish(self, results: Sequence[Node]) -> list[Node]:
+        """Write the leading results to the state, and return the others."""
+        for tensor, node in zip(self.changed, results):
+            assign(tensor, node)
+        return list(results[len(self.changed) :])
+
+
+def rebuild(structure: Any, nodes: Iterable[Node]) -> Any:
+    return structure.unflatten(map(wrap, nodes))
+
+
+def with_tensors(function: str, arguments: Any) -> Any:
+    """`arguments` with each NumPy array in them turned into a tensor."""
+    leaves, structure = tree.flatten(arguments, lambda value: not isinstance(value, tuple | list | dict))
+    return structure.unflatten(
+        wrap(node_of(function, leaf))
+        if hasattr(leaf, "__array__") and not isinstance(leaf, Tensor | type | float)
+        else leaf
+        for leaf in leaves
+    )
