@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from gradkiln.array import namespace as _namespace
 from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
+from gradkiln.array.namespace import *  # noqa: F403
 from gradkiln.array.tensor import Tensor
 from gradkiln.staging.function import jit
 from gradkiln.transforms.control_flow import checkpoint, cond, scan, switch, while_loop
@@ -48,6 +50,7 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+__all__ += _namespace.__all__
 
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
 _LAZY: dict[str, str | None] = {

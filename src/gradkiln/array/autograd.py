@@ -15,7 +15,19 @@ from gradkiln.core.node import PLACEHOLDER, RELEASED, Node, stop_gradient
 from gradkiln.core.traversal import ordered
 
 # Their derivatives use no values, so like PyTorch we let later graphs pass through them again.
-_REUSABLE = {"add", "subtract", "negative", "cast", "reshape", "transpose", "slice", "broadcast_to", "assemble", "sum"}
+_REUSABLE = {
+    "identity",
+    "add",
+    "subtract",
+    "negative",
+    "cast",
+    "reshape",
+    "transpose",
+    "slice",
+    "broadcast_to",
+    "assemble",
+    "sum",
+}
 
 
 class _Mode:

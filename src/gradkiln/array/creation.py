@@ -1,0 +1,227 @@
+"""New tensors. Without `dtype=`, floats take the default float type and integers are int64."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array.arguments import check_device, derived
+from gradkiln.array.indexing import converted
+from gradkiln.array.operands import node_of, promoted
+from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core import basics
+from gradkiln.core.basics import broadcast_to, cast, reshape, where
+from gradkiln.core.dim import Dim, is_negative
+from gradkiln.core.dtypes import DType, as_dtype, default_float, float64, int64
+from gradkiln.core.node import Node, constant, quietly
+from gradkiln.core.shapes import as_shape
+from gradkiln.primitives.arithmetic import floor
+from gradkiln.primitives.logic import equal
+from gradkiln.primitives.movement import iota, iota_along, size_value
+from gradkiln.primitives.transcendental import power
+
+
+def _dtype(function: str, dtype: Any, device: Any, default: DType) -> DType:
+    check_device(function, device)
+    return default if dtype is None else as_dtype(function, dtype)
+
+
+def _made(node: Node, requires_grad: bool) -> Tensor:
+    return wrap(node).requires_grad_() if requires_grad else wrap(node)
+
+
+def _filled(function: str, shape: Any, value: Any, dtype: DType, requires_grad: bool) -> Tensor:
+    shape = as_shape(function, shape)
+    fill = converted(function, value, basics.zeros((), dtype))
+    if fill.shape and np.broadcast_shapes(fill.shape, shape) != shape:
+        raise ValueError(f"{function}: a fill value of shape {fill.shape} does not broadcast to {shape}")
+    tensor = derived(fill, broadcast_to(fill, shape))
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _constant_maker(name: str, value: int, summary: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    def of_shape(shape: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
+        if isinstance(dtype, int):
+            raise TypeError(f"{name}: got the sizes one by one; pass them as a tuple, as in {name}(({shape}, {dtype}))")
+        dtype = _dtype(name, dtype, device, default_float())
+        return _made(basics.full(as_shape(name, shape), value, dtype), requires_grad)
+
+    def like(x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
+        node = node_of(like.__name__, x)
+        return _made(basics.full(node.shape, value, _dtype(like.__name__, dtype, device, node.dtype)), requires_grad)
+
+    of_shape.__name__ = of_shape.__qualname__ = name
+    like.__name__ = like.__qualname__ = f"{name}_like"
+    of_shape.__doc__, like.__doc__ = f"{summary}.", f"{summary}, with the shape and type of x."
+    return of_shape, like
+
+
+zeros, zeros_like = _constant_maker("zeros", 0, "A tensor of zeros")
+ones, ones_like = _constant_maker("ones", 1, "A tensor of ones")
+empty, empty_like = _constant_maker("empty", 0, "A tensor to be filled, holding zeros until then")
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A tensor with `fill_value`, which may be a tensor, in every place."""
+    dtype = _dtype("full", dtype, device, default_float()) if dtype is not None else None
+    check_device("full", device)
+    return _filled("full", shape, fill_value, dtype or node_of("full", fill_value).dtype, requires_grad)
+
+
+def full_like(
+    x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """`full` with the shape and type of x."""
+    node = node_of("full_like", x)
+    return _filled("full_like", node.shape, fill_value, _dtype("full_like", dtype, device, node.dtype), requires_grad)
+
+
+def _known(value: Any) -> Any:
+    if type(value) is Dim:
+        return value
+    try:
+        return value.item() if hasattr(value, "item") else value + 0
+    except TypeError:
+        raise TypeError(
+            f"arange: got {value!r}, but the bounds decide the size and must be numbers that are known when tracing; "
+            "for a range that moves, use start + gk.arange(size)"
+        ) from None
+
+
+def arange(
+    start: Any,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """start, start + step, ... up to but not including `stop`. With one argument, from 0 up to that."""
+    start, stop, step = map(_known, (0, start, step) if stop is None else (start, stop, step))
+    if step == 0:
+        raise ValueError("arange: the step cannot be 0; leave it out for a step of 1")
+    whole = all(isinstance(value, int | Dim) for value in (start, stop, step))
+    dtype = _dtype("arange", dtype, device, int64 if whole else default_float())
+    if whole and all(type(value) is Dim or abs(value) < 2**62 for value in (start, stop, step)):
+        count = (stop - start + step - (1 if step > 0 else -1)) // step
+        node = iota(0 if is_negative(count) else count)
+        node = node if step == 1 else node * step
+        return _made(cast(node if start == 0 else node + size_value(start, int64), dtype), requires_grad)
+    if not all(map(math.isfinite, (start, stop, step))):
+        raise ValueError(f"arange: got start {start}, stop {stop} and step {step}; all must be finite")
+    if whole and dtype.kind != "f":
+        return _made(constant(np.array(range(start, stop, step), dtype)), requires_grad)
+    return _made(cast(constant(quietly().run(np.arange, start, stop, step, float64)), dtype), requires_grad)
+
+
+def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> tuple[Node, DType]:
+    """Evenly spaced values in float64, and the type that they would naturally have."""
+    (count,) = as_shape(function, num)
+    natural = promoted(function, start, stop, floats=True)[0].dtype
+    first, last = node_of(function, start, float64), node_of(function, stop, float64)
+    span = last - first
+    positions = iota_along((count, *span.shape), 0)
+    values = cast(positions, float64) * (span / max(count - bool(endpoint), 1)) + first
+    values = where(equal(positions, 0), first, values)
+    return where(equal(positions, count - 1), last, values) if endpoint and count > 1 else values, natural
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, which may be tensors."""
+    values, natural = _spaced("linspace", start, stop, num, endpoint)
+    dtype = _dtype("linspace", dtype, device, natural)
+    return _made(cast(values if dtype.kind == "f" else floor(values), dtype), requires_grad)
+
+
+def logspace(
+    start: Any, stop: Any, /, num: int = 50, endpoint: bool = True, base: float = 10.0, *, dtype: Any = None
+) -> Tensor:
+    """`base` to the powers `linspace(start, stop, num)`."""
+    values, natural = _spaced("logspace", start, stop, num, endpoint)
+    return wrap(cast(power(node_of("logspace", base, float64), values), _dtype("logspace", dtype, None, natural)))
+
+
+def diagonal_offsets(rows: Any, columns: Any) -> Node:
+    """For each element of a matrix, the diagonal that it lies on."""
+    return iota(columns) - iota_along((rows, columns), 0)
+
+
+def _offset(k: int) -> int:
+    return max(-(2**62), min(operator.index(k), 2**62))
+
+
+def eye(
+    n_rows: Any,
+    n_cols: Any = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A matrix with ones on diagonal `k` and zeros elsewhere."""
+    shape = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    dtype = _dtype("eye", dtype, device, default_float())
+    return _made(cast(equal(diagonal_offsets(*shape), _offset(k)), dtype), requires_grad)
+
+
+def identity(n: Any, dtype: Any = None) -> Tensor:
+    """The n by n identity matrix."""
+    return eye(n, dtype=dtype)
+
+
+def _triangle(function: str, x: Any, keeps: Callable[[Node], Node]) -> Tensor:
+    node = node_of(function, x)
+    if node.ndim < 2:
+        raise ValueError(f"{function}: got shape {node.shape}; it needs a matrix, or a stack of them")
+    return wrap(where(keeps(diagonal_offsets(*node.shape[-2:])), node, 0))
+
+
+def tril(x: Any, /, k: int = 0) -> Tensor:
+    """x with zeros above diagonal `k` of its last two axes."""
+    return _triangle("tril", x, lambda offsets: offsets <= _offset(k))
+
+
+def triu(x: Any, /, k: int = 0) -> Tensor:
+    """x with zeros below diagonal `k` of its last two axes."""
+    return _triangle("triu", x, lambda offsets: offsets >= _offset(k))
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
+    """Coordinate grids from coordinate vectors. With "xy" the first two axes are swapped, as for plotting."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: got indexing={indexing!r}; use 'xy' or 'ij'")
+    nodes = [node_of("meshgrid", array) for array in arrays]
+    axes = list(range(len(nodes)))
+    if indexing == "xy" and len(nodes) > 1:
+        axes[:2] = 1, 0
+    shape = tuple(math.prod(nodes[axis].shape) for axis in axes)
+    return [
+        derived(node, broadcast_to(reshape(node, (shape[axis],) + (1,) * (len(shape) - axis - 1)), shape))
+        for node, axis in zip(nodes, axes)
+    ]
+
+
+def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float, **keywords: Any) -> Tensor:
+    """`function(i, j, ...)`, called once on tensors of `dtype` that hold each element's coordinates."""
+    shape, dtype = as_shape("fromfunction", shape), as_dtype("fromfunction", dtype)
+    coordinates = [wrap(broadcast_to(cast(iota_along(shape, axis), dtype), shape)) for axis in range(len(shape))]
+    node = node_of("fromfunction", function(*coordinates, **keywords))
+    return derived(node, node if node.shape else broadcast_to(node, shape))

@@ -1,0 +1,273 @@
+"""Functions of one element at a time. Their operands broadcast and are promoted to one type."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from gradkiln.array import stable
+from gradkiln.array.arguments import derived
+from gradkiln.array.operands import floating, node_of, promoted
+from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core import basics, dtypes
+from gradkiln.core.basics import cast
+from gradkiln.core.node import Node
+from gradkiln.core.shapes import broadcast_shapes
+from gradkiln.primitives import arithmetic, logic, transcendental
+
+Unary = Callable[[Any], Tensor]
+Binary = Callable[[Any, Any], Tensor]
+
+_LARGEST_UNROLLED_POWER = 4
+
+
+def _named(function: Any, name: str, summary: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = summary
+    return function
+
+
+def _unary(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
+    def function(x: Any, /) -> Tensor:
+        node = node_of(name, x)
+        return derived(node, rule(node))
+
+    return _named(function, name, summary)
+
+
+def _real(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
+    def function(x: Any, /) -> Tensor:
+        return wrap(rule(floating(node_of(name, x))))
+
+    return _named(function, name, f"{summary} Integers become the default float type.")
+
+
+def _combine(name: str, rule: Callable[..., Node], nodes: list[Node]) -> Tensor:
+    try:
+        return wrap(rule(*nodes))
+    except ValueError:
+        broadcast_shapes(name, *[node.shape for node in nodes])  # Speaks of the user's function, not of a part of it.
+        raise
+
+
+def _binary(name: str, rule: Callable[[Node, Node], Node], summary: str, *, floats: bool = False) -> Binary:
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        return _combine(name, rule, promoted(name, x1, x2, floats=floats))
+
+    return _named(function, name, summary)
+
+
+def _comparison(name: str, rule: Callable[[Node, Node], Node], summary: str) -> Binary:
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        try:
+            nodes = promoted(name, x1, x2)
+        except OverflowError:  # An integer outside the tensor's type still compares with it.
+            nodes = [node_of(name, value, dtypes.float64) for value in (x1, x2)]
+        return _combine(name, rule, nodes)
+
+    return _named(function, name, summary)
+
+
+def _logical(name: str, rule: Callable[[Node, Node], Node], summary: str) -> Binary:
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        return _combine(name, rule, [truth(node_of(name, x1)), truth(node_of(name, x2))])
+
+    return _named(function, name, summary)
+
+
+def truth(x: Node) -> Node:
+    """Whether each element is not zero."""
+    return x if x.dtype.kind == "b" else logic.not_equal(x, 0)
+
+
+def _numeric(rule: Callable[..., Node]) -> Callable[..., Node]:
+    """`rule` with bools taken as int8, as NumPy does where it has no boolean form."""
+    return lambda *nodes: rule(*[cast(node, dtypes.int8) if node.dtype.kind == "b" else node for node in nodes])
+
+
+def _rounding(rule: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: rule(x) if x.dtype.kind == "f" else x
+
+
+def _fmod(x: Node, y: Node) -> Node:
+    if x.dtype.kind == "f":
+        return arithmetic.copysign(arithmetic.remainder(arithmetic.absolute(x), arithmetic.absolute(y)), x)
+    rest = arithmetic.remainder(x, y)
+    return basics.where(logic.not_equal(rest, 0) & ((x < 0) ^ (y < 0)), rest - y, rest)
+
+
+def _ignoring_nan(rule: Callable[[Node, Node], Node]) -> Callable[[Node, Node], Node]:
+    return lambda x, y: basics.where(logic.isnan(x), y, basics.where(logic.isnan(y), x, rule(x, y)))
+
+
+abs = _unary("abs", arithmetic.absolute, "The absolute value. Its slope at 0 is 0.")
+negative = _unary("negative", arithmetic.negative, "-x.")
+positive = _unary("positive", lambda x: x, "+x.")
+sign = _unary("sign", arithmetic.sign, "-1, 0 or 1, and NaN for NaN.")
+square = _unary("square", _numeric(lambda x: x * x), "x * x.")
+relu = _unary("relu", _numeric(arithmetic.relu), "max(x, 0). Its slope at 0 is 0.")
+floor = _unary("floor", _rounding(arithmetic.floor), "The largest whole number that is not above x.")
+ceil = _unary("ceil", _rounding(arithmetic.ceil), "The smallest whole number that is not below x.")
+trunc = _unary("trunc", _rounding(arithmetic.trunc), "x rounded towards zero.")
+rint = _real("rint", arithmetic.rint, "The nearest whole number, with halves going to the even one.")
+real = _unary("real", lambda x: x, "x itself, as all tensors are real.")
+conj = _unary("conj", lambda x: x, "x itself, as all tensors are real.")
+imag = _unary("imag", lambda x: basics.zeros(*x.type), "Zeros, as all tensors are real.")
+bitwise_invert = _unary("bitwise_invert", logic.bitwise_invert, "~x, for integers and bools.")
+logical_not = _unary("logical_not", lambda x: ~truth(x), "Whether x is zero.")
+isnan = _unary("isnan", logic.isnan, "Whether x is NaN.")
+isinf = _real("isinf", stable.is_infinite, "Whether x is infinite.")
+isfinite = _real("isfinite", stable.is_finite, "Whether x is neither infinite nor NaN.")
+isposinf = _real("isposinf", lambda x: logic.equal(x, math.inf), "Whether x is +inf.")
+isneginf = _real("isneginf", lambda x: logic.equal(x, -math.inf), "Whether x is -inf.")
+signbit = _real("signbit", logic.signbit, "Whether the sign bit is set, as it is for -0.0.")
+
+reciprocal = _real("reciprocal", lambda x: 1 / x, "1 / x.")
+sqrt = _real("sqrt", transcendental.sqrt, "The square root.")
+rsqrt = _real("rsqrt", lambda x: 1 / transcendental.sqrt(x), "1 / sqrt(x).")
+cbrt = _real("cbrt", stable.cube_root, "The real cube root.")
+exp = _real("exp", transcendental.exp, "e to the power x.")
+exp2 = _real("exp2", lambda x: transcendental.power(2, x), "2 to the power x.")
+expm1 = _real("expm1", transcendental.expm1, "exp(x) - 1, accurate near 0.")
+log = _real("log", transcendental.log, "The natural logarithm.")
+log1p = _real("log1p", transcendental.log1p, "log(1 + x), accurate near 0.")
+log2 = _real("log2", transcendental.log2, "The logarithm to base 2.")
+log10 = _real("log10", transcendental.log10, "The logarithm to base 10.")
+sin = _real("sin", transcendental.sin, "The sine of x radians.")
+cos = _real("cos", transcendental.cos, "The cosine of x radians.")
+tan = _real("tan", transcendental.tan, "The tangent of x radians.")
+asin = _real("asin", transcendental.asin, "The inverse sine.")
+acos = _real("acos", transcendental.acos, "The inverse cosine.")
+atan = _real("atan", transcendental.atan, "The inverse tangent.")
+sinh = _real("sinh", transcendental.sinh, "The hyperbolic sine.")
+cosh = _real("cosh", transcendental.cosh, "The hyperbolic cosine.")
+tanh = _real("tanh", transcendental.tanh, "The hyperbolic tangent.")
+asinh = _real("asinh", transcendental.asinh, "The inverse hyperbolic sine.")
+acosh = _real("acosh", transcendental.acosh, "The inverse hyperbolic cosine.")
+atanh = _real("atanh", transcendental.atanh, "The inverse hyperbolic tangent.")
+sigmoid = _real("sigmoid", transcendental.sigmoid, "1 / (1 + exp(-x)), without overflow.")
+softplus = _real("softplus", stable.softplus, "log(1 + exp(x)), without overflow.")
+sinc = _real("sinc", stable.sinc, "sin(pi x) / (pi x), and 1 at 0.")
+deg2rad = _real("deg2rad", lambda x: x * (math.pi / 180), "Degrees as radians.")
+rad2deg = _real("rad2deg", lambda x: x * (180 / math.pi), "Radians as degrees.")
+
+add = _binary("add", arithmetic.add, "x1 + x2.")
+subtract = _binary("subtract", arithmetic.subtract, "x1 - x2.")
+multiply = _binary("multiply", arithmetic.multiply, "x1 * x2.")
+divide = _binary("divide", arithmetic.divide, "x1 / x2, always a float.", floats=True)
+floor_divide = _binary("floor_divide", _numeric(arithmetic.floor_divide), "x1 // x2. Integer division by 0 gives 0.")
+remainder = _binary("remainder", _numeric(arithmetic.remainder), "x1 % x2, with the sign of x2.")
+fmod = _binary("fmod", _numeric(_fmod), "The remainder of x1 / x2, with the sign of x1.")
+maximum = _binary("maximum", arithmetic.maximum, "The larger one, or NaN. A tie splits the derivative.")
+minimum = _binary("minimum", arithmetic.minimum, "The smaller one, or NaN. A tie splits the derivative.")
+fmax = _binary("fmax", _ignoring_nan(arithmetic.maximum), "The larger one, ignoring NaN.")
+fmin = _binary("fmin", _ignoring_nan(arithmetic.minimum), "The smaller one, ignoring NaN.")
+atan2 = _binary("atan2", transcendental.atan2, "The angle of the point (x2, x1).", floats=True)
+hypot = _binary("hypot", transcendental.hypot, "sqrt(x1**2 + x2**2), without overflow.", floats=True)
+copysign = _binary("copysign", arithmetic.copysign, "The size of x1 with the sign of x2.", floats=True)
+nextafter = _binary("nextafter", arithmetic.nextafter, "The next float after x1 in the direction of x2.", floats=True)
+logaddexp = _binary("logaddexp", stable.logaddexp, "log(exp(x1) + exp(x2)), without overflow.", floats=True)
+
+bitwise_and = _binary("bitwise_and", logic.bitwise_and, "x1 & x2, for integers and bools.")
+bitwise_or = _binary("bitwise_or", logic.bitwise_or, "x1 | x2, for integers and bools.")
+bitwise_xor = _binary("bitwise_xor", logic.bitwise_xor, "x1 ^ x2, for integers and bools.")
+bitwise_left_shift = _binary("bitwise_left_shift", _numeric(logic.bitwise_left_shift), "x1 << x2, for integers.")
+bitwise_right_shift = _binary("bitwise_right_shift", _numeric(logic.bitwise_right_shift), "x1 >> x2, for integers.")
+logical_and = _logical("logical_and", operator.and_, "Whether both are not zero.")
+logical_or = _logical("logical_or", operator.or_, "Whether either is not zero.")
+logical_xor = _logical("logical_xor", operator.xor, "Whether exactly one is not zero.")
+
+equal = _comparison("equal", logic.equal, "x1 == x2.")
+not_equal = _comparison("not_equal", logic.not_equal, "x1 != x2.")
+less = _comparison("less", operator.lt, "x1 < x2.")
+less_equal = _comparison("less_equal", operator.le, "x1 <= x2.")
+greater = _comparison("greater", operator.gt, "x1 > x2.")
+greater_equal = _comparison("greater_equal", operator.ge, "x1 >= x2.")
+
+
+def _whole_power(x: Node, exponent: int) -> Node:
+    if exponent == 1:
+        return x
+    half = _whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def pow(x1: Any, x2: Any, /) -> Tensor:
+    """x1 ** x2. An exponent that is a small whole Python number, or 0.5, costs only products or a square root."""
+    base, exponent = promoted("pow", x1, x2)
+    if isinstance(x2, int | float) and base.dtype.kind != "b":
+        if x2 < 0 and base.dtype.kind != "f":
+            raise ValueError(f"pow: got {base.dtype} to the negative power {x2}; convert the base to a float type")
+        if x2 == 0.5:
+            return wrap(transcendental.sqrt(base))
+        if x2 == -1:
+            return wrap(1 / base)
+        if 1 <= x2 <= _LARGEST_UNROLLED_POWER and x2 == int(x2):
+            return derived(base, _whole_power(base, int(x2)))
+    return _combine("pow", _numeric(transcendental.power), [base, exponent])
+
+
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """Round to `decimals` places, with halves going to the even digit."""
+    node, decimals = node_of("round", x), operator.index(decimals)
+    if decimals == 0 or (decimals > 0 and node.dtype.kind != "f"):
+        return wrap(_rounding(arithmetic.rint)(node))
+    if decimals > 0:
+        return wrap(arithmetic.rint(node * 10.0**decimals) / 10.0**decimals)
+    wide = node if node.dtype.kind == "f" else cast(node, dtypes.float64)
+    return wrap(cast(arithmetic.rint(wide / 10.0**-decimals) * 10.0**-decimals, node.dtype))
+
+
+def _within(bound: Any, x: Node) -> Any:
+    """A Python integer bound, brought into the range of an integer tensor."""
+    if type(bound) is not int or x.dtype.kind not in "iu":
+        return bound
+    return max(dtypes.lowest(x.dtype), min(bound, dtypes.highest(x.dtype)))
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """Limit x to [min, max]; either may be None. On a bound the derivative goes to x, as in PyTorch."""
+    source = node = node_of("clip", x)
+    for bound, exceeds in ((min, operator.lt), (max, operator.gt)):
+        if bound is not None:
+            value, limit = promoted("clip", wrap(node), _within(bound, node))
+            broadcast_shapes("clip", value.shape, limit.shape)
+            outside = exceeds(value, limit)
+            if limit.dtype.kind == "f" and (not isinstance(bound, int | float) or bound != bound):
+                outside = outside | logic.isnan(limit)
+            node = basics.where(outside, limit, value)
+    return derived(source, cast(node, source.dtype) if node.dtype.kind == source.dtype.kind == "f" else node)
+
+
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+    """x1 where `condition` holds and x2 elsewhere. What is not selected adds nothing to a derivative, even if NaN."""
+    return wrap(basics.where(truth(node_of("where", condition)), *promoted("where", x1, x2)))
+
+
+def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """Replace NaN and the infinities; the latter by the largest finite numbers unless told otherwise."""
+    source = node = node_of("nan_to_num", x)
+    if node.dtype.kind == "f":
+        largest = stable.largest_finite(node.dtype)
+        for found, replacement in (
+            (logic.isnan(source), nan),
+            (logic.equal(source, math.inf), largest if posinf is None else posinf),
+            (logic.equal(source, -math.inf), -largest if neginf is None else neginf),
+        ):
+            node = basics.where(found, node_of("nan_to_num", replacement, node.dtype), node)
+    return wrap(node)
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether abs(a - b) <= atol + rtol * abs(b). An infinity is close to itself alone."""
+
+    def rule(x: Node, y: Node) -> Node:
+        if x.dtype.kind != "f":
+            x, y = cast(x, dtypes.float64), cast(y, dtypes.float64)
+        near = arithmetic.absolute(x - y) <= arithmetic.absolute(y) * rtol + atol
+        close = (near & stable.is_finite(y)) | logic.equal(x, y)
+        return close | (logic.isnan(x) & logic.isnan(y)) if equal_nan else close
+
+    return _combine("isclose", rule, promoted("isclose", a, b))
