@@ -55,6 +55,7 @@ __all__ += _namespace.__all__
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
 _LAZY: dict[str, str | None] = {
     # One line each.
+    "linalg": None,
     "optim": None,
     "random": None,
 }

@@ -9,30 +9,25 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import cast, full
-from gradkiln.core.batching import with_batch
 from gradkiln.core.dtypes import float32, uint64
 from gradkiln.core.node import Node, apply
 from gradkiln.core.primitive import Primitive
-from gradkiln.primitives.definition import linear_jvp
+from gradkiln.primitives.definition import batch_all, linear_jvp
 from gradkiln.primitives.movement import concatenate, flip, slice_axis
 
 _BLOCK = 1024
 
 
 def _define(name: str, evaluate: Callable[..., np.ndarray], vjp: Callable[..., Node], jvp: Any) -> Primitive:
-    def batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any) -> Node:
-        return apply(primitive, tuple(with_batch(node, flag, size) for node, flag in zip(inputs, batched)))
-
-    primitive = Primitive(
+    return Primitive(
         name,
         lambda x, *others: x.type,
         evaluate,
         vjp=vjp,
         jvp=jvp,
-        batch=batch,
+        batch=batch_all(name),
         routine=lambda x, *others: (name, (math.prod(x.shape[:-1]), x.shape[-1])),
     )
-    return primitive
 
 
 def _accumulate(primitive: Primitive, x: Node) -> Node:
@@ -79,6 +74,11 @@ CUMULATIVE_SUM = _define(
     lambda node, cotangent, position: _reversed(running_sum(_reversed(cotangent))),
     linear_jvp,
 )
+
+
+def products_of_others(x: Node) -> Node:
+    """For each element, the product of the rest of its row."""
+    return _delayed(running_product(x), 1) * _reversed(_delayed(running_product(_reversed(x)), 1))
 
 
 def _recurrence(factors: Node, terms: Node) -> Node:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradkiln.core.basics import or_zeros, reshape
+from gradkiln.core.batching import with_batch
+from gradkiln.core.context import pristine
 from gradkiln.core.dtypes import DType
-from gradkiln.core.node import Node, Type, apply, scalar
-from gradkiln.core.primitive import Primitive, Rule
+from gradkiln.core.node import Node, Type, apply, apply_many, constant, scalar
+from gradkiln.core.primitive import PRIMITIVES, Primitive, Rule
 from gradkiln.core.shapes import broadcast_shapes
 
 _KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "floating-point"}
@@ -79,3 +81,27 @@ def define_linear(name: str, infer: Rule, evaluate: Rule, transpose: Rule, batch
 def shifted(axes: Sequence[int]) -> tuple[int, ...]:
     """The same axes behind a new leading one."""
     return tuple(axis + 1 for axis in axes)
+
+
+def define_composite(name: str, infer: Rule, compose: Rule, **fields: Any) -> Primitive:
+    """Define an operation that is computed from other primitives, but has derivative rules of its own."""
+
+    def evaluate(*arrays: Any, **params: Any) -> Any:
+        with pristine():  # The steps are neither traced nor watched: some overflow where they are not selected.
+            return compose(*map(constant, arrays), **params).value
+
+    return Primitive(name, infer, evaluate, decompose=compose, **fields)
+
+
+def batch_all(name: str) -> Rule:
+    """The batching rule of a primitive whose operands all have the same leading axes, of any number."""
+
+    def batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any, **params: Any) -> Any:
+        primitive = PRIMITIVES[name]
+        operands = tuple(with_batch(node, flag, size) for node, flag in zip(inputs, batched))
+        if not primitive.many:
+            return apply(primitive, operands, params)
+        results = apply_many(primitive, operands, params)
+        return results, [True] * len(results)
+
+    return batch

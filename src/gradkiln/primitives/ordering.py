@@ -12,6 +12,7 @@ from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, Type, apply_many, stop_gradient
 from gradkiln.core.primitive import Primitive
 from gradkiln.primitives.arithmetic import minimum
+from gradkiln.primitives.definition import batch_all
 from gradkiln.primitives.indexing import gather
 from gradkiln.primitives.logic import isnan
 from gradkiln.primitives.movement import iota_along
@@ -22,11 +23,11 @@ def _infer(x: Node) -> list[Type]:
     return [(x.shape, int64), (x.shape, int64)]  # The second is the native routine's workspace.
 
 
-ARGSORT: Primitive = Primitive(
+ARGSORT = Primitive(
     "argsort",
     _infer,
     lambda x: [np.argsort(x, kind="stable").astype(int64, copy=False), np.broadcast_to(np.int64(0), x.shape)],
-    batch=lambda inputs, batched, size: (apply_many(ARGSORT, inputs), [True, True]),
+    batch=batch_all("argsort"),
     routine=lambda x: ("argsort", (math.prod(x.shape[:-1]), x.shape[-1])),
     many=True,
 )

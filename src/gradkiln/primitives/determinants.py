@@ -1,0 +1,192 @@
+"""Determinants. Their derivatives of every order are polynomials, and are computed as such at singular matrices."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.core.basics import broadcast_to, full, reshape, where
+from gradkiln.core.node import Node, apply, apply_many, stop_gradient
+from gradkiln.core.primitive import Primitive
+from gradkiln.primitives.arithmetic import absolute, sign
+from gradkiln.primitives.cumulative import products_of_others, running_product
+from gradkiln.primitives.definition import batch_all, define_composite
+from gradkiln.primitives.linear_algebra import inverse, lu, solve
+from gradkiln.primitives.logic import equal
+from gradkiln.primitives.matrices import (
+    as_column,
+    columns,
+    diagonal,
+    on_diagonal,
+    product,
+    stack_size,
+    transposed,
+)
+from gradkiln.primitives.movement import concatenate, iota_along, pad
+from gradkiln.primitives.reductions import reduce_sum
+from gradkiln.primitives.transcendental import exp, log
+
+
+def _row_product(first: Node, x: Node) -> Node:
+    """`first` times all of its row of `x`, which may be empty."""
+    return columns(running_product(concatenate([as_column(first), x], x.ndim - 1)), x.shape[-1], 1)
+
+
+def _sign_and_logarithm(parity: Node, pivots: Node) -> tuple[Node, Node]:
+    signs = _row_product(parity, sign(pivots)) + 0  # Adding 0 turns -0 into 0.
+    return signs, as_column(reduce_sum(log(absolute(pivots)), [pivots.ndim - 1]))
+
+
+def slogdet(a: Node) -> tuple[Node, Node]:
+    both = apply(SLOGDET, (a,))
+    signs, logarithm = (reshape(columns(both, position, 1), a.shape[:-2]) for position in range(2))
+    return stop_gradient(signs), logarithm
+
+
+def _decompose_slogdet(a: Node) -> Node:
+    factors, _, parity = lu(a)
+    return concatenate(_sign_and_logarithm(parity, diagonal(factors)), parity.ndim)
+
+
+def _slogdet_jvp(node: Node, tangents: Sequence[Node]) -> Node:
+    trace = reduce_sum(diagonal(solve(node.inputs[0], tangents[0])), [node.ndim - 1])
+    return pad(as_column(trace), [(0, 0)] * trace.ndim + [(1, 0)], full((), 0, node.dtype))
+
+
+def _evaluate_slogdet(a: np.ndarray) -> np.ndarray:
+    signs, logarithm = np.linalg.slogdet(a)
+    return np.stack([np.where(np.isnan(logarithm), logarithm, signs), logarithm], -1)
+
+
+# The sign and the logarithm lie side by side along a last axis.
+SLOGDET = Primitive(
+    "slogdet",
+    lambda a: ((*a.shape[:-2], 2), a.dtype),
+    _evaluate_slogdet,
+    vjp=lambda node, cotangent, position: as_column(columns(cotangent, 1, 1)) * transposed(inverse(node.inputs[0])),
+    jvp=_slogdet_jvp,
+    batch=batch_all("slogdet"),
+    decompose=_decompose_slogdet,
+)
+
+
+def det(a: Node) -> Node:
+    return apply(DET, (a,))
+
+
+def _decompose_det(a: Node) -> Node:
+    factors, _, parity = lu(a)
+    pivots = diagonal(factors)
+    direct = _row_product(parity, pivots)
+    signs, logarithm = _sign_and_logarithm(parity, pivots)
+    # The product may overflow or vanish on the way to a value that fits.
+    usable = (absolute(direct) > 0) & (absolute(direct) < math.inf)
+    return reshape(where(usable, direct, signs * exp(logarithm)), parity.shape)
+
+
+DET = Primitive(
+    "det",
+    lambda a: (a.shape[:-2], a.dtype),
+    np.linalg.det,
+    vjp=lambda node, cotangent, position: as_column(as_column(cotangent)) * _cofactors(node.inputs[0]),
+    jvp=lambda node, tangents: reduce_sum(_cofactors(node.inputs[0]) * tangents[0], [node.ndim, node.ndim + 1]),
+    batch=batch_all("det"),
+    decompose=_decompose_det,
+)
+
+
+def _evaluate_diagonalize(a: np.ndarray) -> list[np.ndarray]:
+    size = a.shape[-1]
+    work = a.reshape(stack_size(a), size, size).copy()
+    left = np.broadcast_to(np.eye(size, dtype=a.dtype), work.shape).copy()
+    right, each = left.copy(), np.arange(len(work))
+    for k in range(size - 1):
+        rest = np.abs(work[:, k:, k:]).reshape(len(work), (size - k) ** 2)
+        row, column = np.divmod(rest.argmax(1), size - k)
+        for matrix, offset in ((work, row), (left, row), (work.mT, column), (right, column)):
+            # Negating one of two exchanged rows keeps the determinant.
+            matrix[each, k + offset], matrix[:, k] = -matrix[:, k], matrix[each, k + offset]
+        pivot = np.where(work[:, k, k] == 0, 1, work[:, k, k])[:, None, None]
+        below, beside = work[:, k + 1 :, k, None] / pivot, work[:, k, k + 1 :, None] / pivot
+        work[:, k + 1 :, k + 1 :] -= below * work[:, None, k, k + 1 :]
+        left[:, k + 1 :] -= below * left[:, None, k]
+        right[:, k + 1 :] -= beside * right[:, None, k]
+    return [matrix.reshape(a.shape) for matrix in (work, left, right)]
+
+
+# (W, X, Y) such that X @ a @ Yᵀ is the diagonal of W and det X = det Y = 1, by elimination with complete pivoting.
+# No multiplier exceeds 1, so X and Y stay moderate whatever the rank.
+DIAGONALIZE = Primitive(
+    "diagonalize",
+    lambda a: [a.type] * 3,
+    _evaluate_diagonalize,
+    batch=batch_all("diagonalize"),
+    routine=lambda a: ("diagonalize", (stack_size(a), a.shape[-1])),
+    many=True,
+)
+
+
+def _cofactors(a: Node, *directions: Node) -> Node:
+    """The gradient of det at `a`, differentiated once along each direction. It is symmetric in them."""
+    return apply(COFACTORS, (a, *directions))
+
+
+def _compose_cofactors(a: Node, *directions: Node) -> Node:
+    """At a diagonal matrix, derivative k sums over k distinct rows: a minor of the directions times the other pivots."""
+    stack, size, order = a.shape[:-2], a.shape[-1], len(directions) + 1
+    if size < order:  # The determinant has degree `size`.
+        return full(a.shape, 0, a.dtype)
+    work, left, right = apply_many(DIAGONALIZE, [a])
+    changes = [product(left, direction, transposed(right)) for direction in directions]
+
+    def spread(x: Node, *axes: int) -> Node:
+        """`x` with its last axes at these places among one axis for each of the rows."""
+        return reshape(x, stack + tuple(size if axis in axes else 1 for axis in range(order)))
+
+    def entries(change: Node, row: int, column: int) -> Node:
+        placed = diagonal(change) if row == column else change if row < column else transposed(change)
+        return spread(placed, row, column)
+
+    chosen = [iota_along((size,) * order, axis) for axis in range(order)]
+    pivots = spread(diagonal(work), order - 1)
+    for earlier in chosen[:-1]:
+        pivots = where(equal(earlier, chosen[-1]), 1, pivots)
+    weights = products_of_others(broadcast_to(pivots, stack + (size,) * order))
+    for first, second in itertools.combinations(chosen, 2):
+        weights = where(equal(first, second), 0, weights)
+    terms = []
+    for permutation in itertools.permutations(range(order)):
+        term = math.prod([entries(x, row, permutation[row]) for row, x in enumerate(changes, 1)], start=weights)
+        term = reduce_sum(term, [len(stack) + axis for axis in range(1, order) if axis != permutation[0]])
+        if permutation[0] == 0:
+            term = where(on_diagonal(size), as_column(term), 0)
+        inversions = sum(first > second for first, second in itertools.combinations(permutation, 2))
+        terms.append(-term if inversions % 2 else term)
+    return product(transposed(left), functools.reduce(operator.add, terms), right)
+
+
+def _cofactors_along(node: Node, change: Node, position: int) -> Node:
+    """Both the forward and the reverse rule, since derivatives are symmetric."""
+    a, *directions = node.inputs
+    return _cofactors(a, *[kept for place, kept in enumerate(directions, 1) if place != position], change)
+
+
+def _cofactors_jvp(node: Node, tangents: Sequence[Any]) -> Node:
+    terms = [_cofactors_along(node, change, position) for position, change in enumerate(tangents) if change is not None]
+    return functools.reduce(operator.add, terms)
+
+
+COFACTORS = define_composite(
+    "cofactors",
+    lambda a, *directions: a.type,
+    _compose_cofactors,
+    vjp=_cofactors_along,
+    jvp=_cofactors_jvp,
+    batch=batch_all("cofactors"),
+)
