@@ -56,6 +56,7 @@ __all__ += _namespace.__all__
 _LAZY: dict[str, str | None] = {
     # One line each.
     "linalg": None,
+    "nn": None,
     "optim": None,
     "random": None,
 }

@@ -1,0 +1,143 @@
+"""Activation layers. Each applies the function of the same name in `nn.functional`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradkiln.array.tensor import Tensor
+from gradkiln.nn import functional, init
+from gradkiln.nn.arguments import check_choice
+from gradkiln.nn.layer import Layer
+
+
+class Tanh(Layer):
+    """The hyperbolic tangent."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.tanh(input)
+
+
+class Sigmoid(Layer):
+    """1 / (1 + exp(-x))."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.sigmoid(input)
+
+
+class LogSigmoid(Layer):
+    """log(sigmoid(x))."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.logsigmoid(input)
+
+
+class _MayBeInPlace(Layer):
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+
+class ReLU(_MayBeInPlace):
+    """max(x, 0)."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.relu(input, self.inplace)
+
+
+class SiLU(_MayBeInPlace):
+    """x · sigmoid(x)."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.silu(input, self.inplace)
+
+
+class LeakyReLU(_MayBeInPlace):
+    """x where it is positive, and `negative_slope` · x elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class ELU(_MayBeInPlace):
+    """x where it is positive, and alpha · (exp(x) - 1) elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.elu(input, self.alpha, self.inplace)
+
+
+class Threshold(_MayBeInPlace):
+    """x where it is above `threshold`, and `value` elsewhere."""
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.threshold, self.value = threshold, value
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.threshold(input, self.threshold, self.value, self.inplace)
+
+
+class PReLU(Layer):
+    """`LeakyReLU` with a trained slope: one in all, or one for each channel."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = self._parameter(num_parameters, device, dtype)
+        self._initialize()
+
+    def reset_parameters(self) -> None:
+        init.constant_(self.weight, self.init)
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.prelu(input, self.weight)
+
+
+class GELU(Layer):
+    """x times the standard normal probability of a smaller value."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        check_choice("GELU", "approximate", approximate, ("none", "tanh"))
+        self.approximate = approximate
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.gelu(input, self.approximate)
+
+
+class Softplus(Layer):
+    """log(1 + exp(beta · x)) / beta."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.softplus(input, self.beta, self.threshold)
+
+
+class _AlongAxis(Layer):
+    def __init__(self, dim: int | None = None) -> None:
+        super().__init__()
+        self.dim = dim
+
+
+class Softmax(_AlongAxis):
+    """exp(x), scaled to sum to 1 along `dim`."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.softmax(input, self.dim)
+
+
+class LogSoftmax(_AlongAxis):
+    """log(softmax(x)) along `dim`."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.log_softmax(input, self.dim)

@@ -1,0 +1,128 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gradkiln.array.operands import floating, node_of
+from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core.basics import cast, reshape, where
+from gradkiln.core.node import Node, stop_gradient
+from gradkiln.core.shapes import normalize_axis
+from gradkiln.nn.arguments import along, check_choice, deliver, float_input, float_type, number, weight_for
+from gradkiln.primitives import arithmetic, transcendental
+from gradkiln.primitives.reductions import reduce_max, reduce_sum, restore_axes
+from gradkiln.primitives.special import erf
+from gradkiln.primitives.transcendental import exp, expm1, log, log1p
+
+
+def relu(input: Any, inplace: bool = False) -> Tensor:
+    """max(x, 0)."""
+    return deliver("relu", input, arithmetic.relu(node_of("relu", input)), inplace)
+
+
+def tanh(input: Any) -> Tensor:
+    """The hyperbolic tangent."""
+    return wrap(transcendental.tanh(floating(node_of("tanh", input))))
+
+
+def sigmoid(input: Any) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return wrap(transcendental.sigmoid(floating(node_of("sigmoid", input))))
+
+
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x where it is positive, and `negative_slope` · x elsewhere."""
+    x = float_input("leaky_relu", input)
+    return deliver("leaky_relu", input, where(x > 0, x, x * number("leaky_relu", negative_slope, x.dtype)), inplace)
+
+
+def prelu(input: Any, weight: Any) -> Tensor:
+    """`leaky_relu` with one slope, or one for each channel (axis 1), in `weight`."""
+    x = node_of("prelu", input)
+    slope = weight_for("prelu", "weight", weight, x)
+    if slope.shape in ((), (1,)):
+        slope = reshape(slope, ())
+    else:
+        slope = along(weight_for("prelu", "weight", weight, x, x.shape[1:2] or (1,)), 1, x.ndim)
+    return wrap(where(x > 0, x, x * slope))
+
+
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where it is positive, and alpha · (exp(x) - 1) elsewhere."""
+    x = float_input("elu", input)
+    return deliver("elu", input, where(x > 0, x, expm1(x) * number("elu", alpha, x.dtype)), inplace)
+
+
+def gelu(input: Any, approximate: str = "none") -> Tensor:
+    """x times the standard normal probability of a smaller value, which `approximate="tanh"` estimates."""
+    check_choice("gelu", "approximate", approximate, ("none", "tanh"))
+    x = float_input("gelu", input)
+    if approximate == "tanh":
+        return wrap(x * 0.5 * (1 + transcendental.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))))
+    return wrap(x * 0.5 * (1 + erf(x * math.sqrt(0.5))))
+
+
+def silu(input: Any, inplace: bool = False) -> Tensor:
+    """x · sigmoid(x)."""
+    x = float_input("silu", input)
+    return deliver("silu", input, x * transcendental.sigmoid(x), inplace)
+
+
+def soft_maximum(x: Node) -> Node:
+    """log(1 + exp(x)) without overflow. One test picks both terms, so every derivative is right at 0 too."""
+    positive = x > 0
+    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
+
+
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta · x)) / beta, and x itself where beta · x passes `threshold`."""
+    x = float_input("softplus", input)
+    sharpness = number("softplus", beta, x.dtype)
+    scaled = x * sharpness
+    return wrap(where(scaled > number("softplus", threshold, x.dtype), x, soft_maximum(scaled) / sharpness))
+
+
+def logsigmoid(input: Any) -> Tensor:
+    """log(sigmoid(x)), without underflow."""
+    return wrap(-soft_maximum(-float_input("logsigmoid", input)))
+
+
+def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """x where it is above `threshold`, and `value` elsewhere."""
+    x = node_of("threshold", input)
+    result = where(x <= number("threshold", threshold, x.dtype), number("threshold", value, x.dtype), x)
+    return deliver("threshold", input, result, inplace)
+
+
+def below_peak(x: Node, axis: int) -> Node:
+    """`x` less its maximum along `axis`, a shift that softmax does not see and that keeps `exp` finite."""
+    if x.shape[axis] == 0:
+        return x
+    return x - restore_axes(reduce_max(stop_gradient(x), (axis,)), x, (axis,))
+
+
+def total_along(x: Node, axis: int) -> Node:
+    return restore_axes(reduce_sum(x, (axis,)), x, (axis,))
+
+
+def _shifted_scores(function: str, input: Any, dim: int | None, dtype: Any) -> tuple[Node, int, Any]:
+    x = float_input(function, input) if dtype is None else cast(node_of(function, input), float_type(function, dtype))
+    if dim is None and x.ndim > 2:
+        raise TypeError(f"{function}: got shape {x.shape} and no dim; say which axis holds the scores, as in dim=-1")
+    axis = normalize_axis(function, -1 if dim is None else dim, x.ndim or 1)
+    return below_peak(reshape(x, x.shape or (1,)), axis), axis, x.shape
+
+
+def softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+    """exp(x), scaled to sum to 1 along `dim`. For a vector or a matrix that defaults to the last axis."""
+    shifted, axis, shape = _shifted_scores("softmax", input, dim, dtype)
+    weights = exp(shifted)
+    return wrap(reshape(weights / total_along(weights, axis), shape))
+
+
+def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+    """log(softmax(x)), without underflow."""
+    shifted, axis, shape = _shifted_scores("log_softmax", input, dim, dtype)
+    return wrap(reshape(shifted - log(total_along(exp(shifted), axis)), shape))

@@ -1,0 +1,60 @@
+"""Dropout, and sampling that gradients pass through."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradkiln.array import random
+from gradkiln.array.operands import Scalar, as_tensor, node_of, promoted
+from gradkiln.array.tensor import Tensor, read, wrap
+from gradkiln.core.basics import cast, where
+from gradkiln.core.dtypes import float64
+from gradkiln.core.node import Node
+from gradkiln.core.shapes import Shape, broadcast_shapes
+from gradkiln.nn.arguments import check_fraction, deliver, float_input
+
+
+def drops(rate: Any, training: bool) -> bool:
+    return training and (isinstance(rate, Tensor) or rate != 0)
+
+
+def keep_mask(shape: Shape, rate: Any) -> tuple[Node, Node]:
+    """Which elements dropout keeps, and the float64 factor for them."""
+    chance = 1 - node_of("dropout", rate, float64)
+    return read(random.bernoulli(wrap(chance, Scalar), shape)), where(chance > 0, 1 / chance, 0)
+
+
+def apply_mask(x: Node, kept: Node, factor: Node) -> Node:
+    # A product and not a choice: like PyTorch's dropout, this hides no NaN.
+    return x * where(kept, cast(factor, x.dtype), 0)
+
+
+def drop(x: Node, rate: Any, training: bool) -> Node:
+    return apply_mask(x, *keep_mask(x.shape, rate)) if drops(rate, training) else x
+
+
+def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """While `training`, zero each element with probability `p` and scale the others by 1 / (1 - p)."""
+    check_fraction("dropout", "p", p)
+    if not drops(p, training):
+        return as_tensor("dropout", input)
+    return deliver("dropout", input, drop(float_input("dropout", input), p, True), inplace)
+
+
+def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of an input (batch, channels, height, width)."""
+    check_fraction("dropout2d", "p", p)
+    x = float_input("dropout2d", input)
+    if x.ndim != 4:
+        raise ValueError(f"dropout2d: got shape {x.shape}; pass (batch, channels, height, width), or use dropout")
+    if not drops(p, training):
+        return as_tensor("dropout2d", input)
+    return deliver("dropout2d", input, apply_mask(x, *keep_mask((*x.shape[:2], 1, 1), p)), inplace)
+
+
+def sample_normal(mean: Any, std: Any, generator: Any = None) -> Tensor:
+    """mean + std · noise: a normal sample that can be differentiated by both (the reparameterisation trick)."""
+    centre, spread = promoted("sample_normal", mean, std, floats=True)
+    shape = broadcast_shapes("sample_normal", centre.shape, spread.shape)
+    noise = (random if generator is None else generator).normal(0.0, 1.0, shape, dtype=centre.dtype)
+    return wrap(centre + spread * read(noise))
