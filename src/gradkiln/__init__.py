@@ -55,9 +55,27 @@ __all__ += _namespace.__all__
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
 _LAZY: dict[str, str | None] = {
     # One line each.
+    "ShapeDtypeStruct": "gradkiln.transforms.host",
+    "check_grads": "gradkiln.transforms.checking_gradients",
+    "custom_jvp": "gradkiln.transforms.custom",
+    "custom_vjp": "gradkiln.transforms.custom",
+    "define_elementwise": "gradkiln.transforms.custom_elementwise",
+    "io_callback": "gradkiln.transforms.host",
+    "least_squares": "gradkiln.training.least_squares",
+    "maximize": "gradkiln.training.minimize",
+    "minimize": "gradkiln.training.minimize",
+    "pure_callback": "gradkiln.transforms.host",
+    "debug": None,
     "linalg": None,
     "nn": None,
     "optim": None,
+    "data": None,
+    "distributed": None,
+    "save": "gradkiln.formats.checkpoints",
+    "load": "gradkiln.formats.checkpoints",
+    "fit": "gradkiln.training.fit",
+    "Callback": "gradkiln.training.history",
+    "History": "gradkiln.training.history",
     "random": None,
 }
 

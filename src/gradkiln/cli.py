@@ -17,6 +17,7 @@ __all__ = ["main"]
 
 _COMMANDS: list[str] = [
     # One line each.
+    "gradkiln.training.demo",
 ]
 
 

@@ -1,0 +1,15 @@
+"""Data-parallel training over MPI, for a loop of your own. `gk.fit` needs only `distributed=True`."""
+
+from gradkiln.training.distributed import (
+    DistributedOptimizer,
+    average_gradients,
+    broadcast,
+    load,
+    print,
+    rank,
+    save,
+    shard,
+    size,
+)
+
+__all__ = ["DistributedOptimizer", "average_gradients", "broadcast", "load", "print", "rank", "save", "shard", "size"]

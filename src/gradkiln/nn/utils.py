@@ -1,0 +1,79 @@
+"""Gradient clipping. Both forms work inside a compiled step, between `backward()` and the optimiser's `step()`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from gradkiln.array.autograd import no_grad
+from gradkiln.array.operands import node_of
+from gradkiln.array.tensor import Tensor, read, wrap
+from gradkiln.core.basics import cast
+from gradkiln.core.dtypes import default_float, float32, float64
+from gradkiln.core.node import Node, scalar
+from gradkiln.primitives.arithmetic import absolute, maximum, minimum
+from gradkiln.primitives.reductions import reduce_max, reduce_sum
+from gradkiln.primitives.transcendental import power, sqrt
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+
+
+def _gradients(function: str, parameters: Tensor | Iterable[Tensor], limit: Any, foreach: Any) -> dict[Tensor, Node]:
+    if foreach:
+        raise ValueError(f"{function}: foreach=True is not supported; drop it, and put @gk.jit on the training step")
+    if isinstance(limit, int | float) and not limit >= 0:
+        raise ValueError(f"{function}: got the limit {limit}; it must not be negative")
+    listed = [parameters] if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable) else [*parameters]
+    if odd := [entry for entry in listed if not isinstance(entry, Tensor)]:
+        raise TypeError(f"{function}: got a {type(odd[0]).__name__}; pass model.parameters(), or a list of tensors")
+    return {parameter: read(gradient) for parameter in listed if (gradient := parameter.grad) is not None}
+
+
+def _total_norm(gradients: list[Node], order: float) -> Node:
+    dtype = float64 if any(gradient.dtype == float64 for gradient in gradients) else float32
+    nodes = [cast(gradient, dtype) for gradient in gradients if 0 not in gradient.shape]
+    if not nodes:
+        return scalar(0, dtype if gradients else default_float())
+    if order == math.inf:
+        return functools.reduce(maximum, [reduce_max(absolute(node), range(node.ndim)) for node in nodes])
+    powers = [node * node if order == 2 else power(absolute(node), order) for node in nodes]
+    total = functools.reduce(operator.add, [reduce_sum(node, range(node.ndim)) for node in powers])
+    return sqrt(total) if order == 2 else power(total, 1 / order)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: Any,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their norm, taken as one vector, is at most `max_norm`. Returns the norm before.
+
+    `error_if_nonfinite` needs the norm's value, so it is for eager code.
+    """
+    if not float(norm_type) > 0:
+        raise ValueError(f"clip_grad_norm_: got norm_type={norm_type}; it must be above 0, or inf")
+    gradients = _gradients("clip_grad_norm_", parameters, max_norm, foreach)
+    with no_grad():
+        norm = _total_norm(list(gradients.values()), float(norm_type))
+        if error_if_nonfinite and not math.isfinite(wrap(norm)):
+            raise RuntimeError(
+                f"clip_grad_norm_: the gradients' norm is {float(wrap(norm))}, so they cannot be clipped; "
+                "skip this step, or lower the learning rate"
+            )
+        scale = minimum(node_of("clip_grad_norm_", max_norm, norm.dtype) / (norm + 1e-6), 1)
+        for parameter, gradient in gradients.items():
+            parameter.grad = wrap(gradient * cast(scale, gradient.dtype))
+    return wrap(norm)
+
+
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: Any, foreach: bool | None = None) -> None:
+    """Bring every element of the gradients into [-clip_value, clip_value]."""
+    with no_grad():
+        for parameter, gradient in _gradients("clip_grad_value_", parameters, clip_value, foreach).items():
+            limit = node_of("clip_grad_value_", clip_value, gradient.dtype)
+            parameter.grad = wrap(maximum(minimum(gradient, limit), -limit))

@@ -1,0 +1,96 @@
+"""Nested parameters as the one vector that a solver works on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array import tree
+from gradkiln.array.operands import is_weak, node_of
+from gradkiln.array.tensor import Tensor, read, wrap
+from gradkiln.core.basics import cast, reshape
+from gradkiln.core.context import context
+from gradkiln.core.dtypes import float64
+from gradkiln.core.node import Node, constant
+from gradkiln.primitives.movement import slice_axis
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value) is list and bool(value) and all(is_weak(item) or _is_numbers(item) for item in value)
+
+
+def _start(function: str, leaf: Any) -> Node:
+    node = node_of(function, leaf, float64 if is_weak(leaf) or _is_numbers(leaf) else None)
+    return node if node.dtype.kind == "f" else cast(node, float64)
+
+
+class Packing:
+    """The layout of a starting point. As in SciPy, a list of numbers is one array, and numbers are float64."""
+
+    def __init__(self, function: str, x0: Any) -> None:
+        if context.scope is not None:
+            raise RuntimeError(
+                f"{function}: called inside {context.scope.name}, but it compiles what it needs by itself; "
+                "call it outside, or write the iteration with gk.scan or gk.while_loop"
+            )
+        self.function = function
+        leaves, self.structure = tree.flatten(x0, _is_numbers)
+        nodes = [_start(function, leaf) for leaf in leaves]
+        self.types = [node.type for node in nodes]
+        if not sum(node.value.size for node in nodes):
+            raise ValueError(f"{function}: x0 holds no numbers; pass the starting values of the parameters")
+        self.start: np.ndarray = np.concatenate([node.value.ravel() for node in nodes])
+        for name, node in zip(tree.leaf_names(self.structure, "x0"), nodes):
+            if not np.isfinite(node.value).all():
+                raise ValueError(f"{function}: {name} holds NaN or infinity; start from finite values")
+
+    def unpack(self, vector: Tensor | np.ndarray) -> Any:
+        """The parameters, nested and typed as the starting point is."""
+        whole = read(vector) if isinstance(vector, Tensor) else constant(np.array(vector))
+        leaves, offset = [], 0
+        for shape, dtype in self.types:
+            size = math.prod(shape)
+            leaves.append(wrap(cast(reshape(slice_axis(whole, 0, offset, size), shape), dtype)))
+            offset += size
+        return self.structure.unflatten(leaves)
+
+    def bind(self, function: Callable[..., Any], args: Any) -> Callable[[Tensor], Any]:
+        """`function(parameters, *args)` as a function of the vector. One argument needs no tuple."""
+        extra = args if isinstance(args, tuple) else (args,)
+        return lambda vector: function(self.unpack(vector), *extra)
+
+    def limits(self, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The vectors of lower and upper bounds, each given as None, one number or a value for each part of x0."""
+        if not isinstance(bounds, tuple) or len(bounds) != 2:
+            raise ValueError(
+                f"{self.function}: got bounds={bounds!r:.60}; pass one tuple (lower, upper), "
+                "each of them None, a number, or nested like x0"
+            )
+        lower, upper = self._limit(bounds[0], -np.inf), self._limit(bounds[1], np.inf)
+        if not np.all((lower <= self.start) & (self.start <= upper)):
+            raise ValueError(f"{self.function}: x0 is outside bounds=(lower, upper); start within them")
+        return lower, upper
+
+    def _limit(self, bound: Any, absent: float) -> np.ndarray:
+        try:
+            uniform = bound is None or is_weak(bound)
+            parts = [bound] * len(self.types) if uniform else self.structure.flatten_up_to(bound)
+            arrays = [np.where(np.equal(np.asarray(part), np.array(None)), absent, np.asarray(part)) for part in parts]
+            return np.concatenate(
+                [np.broadcast_to(array, shape).ravel() for array, (shape, _) in zip(arrays, self.types)]
+            ).astype(np.float64)
+        except ValueError as error:
+            raise ValueError(f"{self.function}: each bound must be nested and shaped like x0: {error}") from None
+
+
+def scipy_optimize(function: str) -> Any:
+    try:
+        import scipy.optimize
+    except ImportError as error:
+        raise ImportError(
+            f"{function}: this method is SciPy's; install it with pip install 'gradkiln[scipy]'"
+        ) from error
+    return scipy.optimize
