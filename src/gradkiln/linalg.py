@@ -4,6 +4,8 @@ from gradkiln.array.linalg.decompositions import cholesky, eigh, eigvalsh, matri
 from gradkiln.array.linalg.elements import cross, diagonal, outer, trace
 from gradkiln.array.linalg.norms import matrix_norm, norm, vector_norm
 from gradkiln.array.linalg.systems import det, inv, matrix_power, slogdet, solve, solve_triangular
+from gradkiln.array.manipulation import matrix_transpose
+from gradkiln.array.products import matmul, tensordot, vecdot
 
 __all__ = [
     "cholesky",
@@ -13,9 +15,11 @@ __all__ = [
     "eigh",
     "eigvalsh",
     "inv",
+    "matmul",
     "matrix_norm",
     "matrix_power",
     "matrix_rank",
+    "matrix_transpose",
     "norm",
     "outer",
     "pinv",
@@ -25,6 +29,8 @@ __all__ = [
     "solve_triangular",
     "svd",
     "svdvals",
+    "tensordot",
     "trace",
+    "vecdot",
     "vector_norm",
 ]

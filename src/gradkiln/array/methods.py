@@ -12,6 +12,7 @@ import numpy as np
 from gradkiln.array import (
     autograd,
     creation,
+    cumulative,
     elementwise,
     indexing,
     interchange,
@@ -19,10 +20,13 @@ from gradkiln.array import (
     manipulation,
     products,
     searching,
+    sorting,
+    special,
     statistics,
 )
 from gradkiln.array.arguments import DEVICE, check_device
 from gradkiln.array.inspection import API_VERSIONS
+from gradkiln.array.linalg.norms import vector_norm
 from gradkiln.array.operands import as_tensor
 from gradkiln.array.operators import operators, store
 from gradkiln.array.tensor import Tensor
@@ -142,6 +146,14 @@ class _Methods:
         """Refused, as NumPy and PyTorch read the argument differently. Use `gk.split`."""
         raise TypeError(f"split: {joining.SPLIT_AMBIGUITY}")
 
+    def sort(self: Any, *arguments: Any, **keywords: Any) -> NoReturn:
+        """Refused, as NumPy and PyTorch mean different things by it. Use `gk.sort`."""
+        raise TypeError(f"sort: NumPy's x.sort() works in place, while {sorting.SORT_AMBIGUITY}")
+
+    def norm(self: Any, p: float | str = "fro", dim: Any = None, keepdim: bool = False) -> Tensor:
+        """PyTorch's p-norm of the elements along `dim`, or of all. For matrix norms see `gk.linalg.matrix_norm`."""
+        return vector_norm(self, axis=dim, keepdims=keepdim, ord=2 if p == "fro" else p)
+
     def chunk(self: Any, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         """At most `chunks` sections of one size, with a shorter last one, as in PyTorch."""
         if chunks < 1:
@@ -259,6 +271,9 @@ _SAME_NAME = {
     products: "dot matmul trace",
     interchange: "astype copy",
     autograd: "backward",
+    cumulative: "cumprod cumsum",
+    sorting: "argsort",
+    special: "digamma erf lgamma",
 }
 _OTHER_NAME: dict[str, Callable[..., Any]] = {
     "__getitem__": indexing.getitem,

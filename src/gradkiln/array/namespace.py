@@ -22,6 +22,7 @@ from gradkiln.array.creation import (
     zeros,
     zeros_like,
 )
+from gradkiln.array.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum
 from gradkiln.array.einsum import einsum
 from gradkiln.array.elementwise import (
     abs,
@@ -142,6 +143,7 @@ from gradkiln.array.joining import (
     unstack,
     vstack,
 )
+from gradkiln.array.linalg.elements import cross
 from gradkiln.array.manipulation import (
     atleast_1d,
     atleast_2d,
@@ -172,6 +174,8 @@ from gradkiln.array.searching import (
     take,
     take_along_axis,
 )
+from gradkiln.array.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
+from gradkiln.array.special import digamma, erf, lgamma
 from gradkiln.array.statistics import (
     all,
     allclose,
@@ -253,6 +257,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "argwhere",
     "around",
     "array",
@@ -295,11 +300,17 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cross",
+    "cumprod",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
     "deg2rad",
     "degrees",
     "diag",
     "diagonal",
     "diff",
+    "digamma",
     "divide",
     "dot",
     "e",
@@ -307,6 +318,7 @@ __all__ = [
     "empty",
     "empty_like",
     "equal",
+    "erf",
     "exp",
     "exp2",
     "expand_dims",
@@ -354,6 +366,7 @@ __all__ = [
     "left_shift",
     "less",
     "less_equal",
+    "lgamma",
     "linspace",
     "log",
     "log1p",
@@ -415,6 +428,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "searchsorted",
     "set_default_dtype",
     "shape",
     "sigmoid",
@@ -425,6 +439,7 @@ __all__ = [
     "sinh",
     "size",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -452,6 +467,10 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unsqueeze",
     "unstack",
     "var",

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradkiln.array.arguments import accepts_dim
+from gradkiln.array.joining import flat
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import reshape
 from gradkiln.core.dtypes import int64
-from gradkiln.core.node import Node, constant
+from gradkiln.core.node import constant
 from gradkiln.core.shapes import normalize_axis
 from gradkiln.primitives import ordering
 from gradkiln.primitives.indexing import checked_index, gather
@@ -28,13 +29,9 @@ __all__ = [
 ]
 
 
-def _flat(x: Node) -> Node:
-    return reshape(x, (math.prod(x.shape),))
-
-
 def _sort(function: str, data: Any, axis: Any, descending: bool, *, values: bool) -> Tensor:
     x = node_of(function, data)
-    x, axis = (_flat(x), 0) if axis is None else (x, normalize_axis(function, axis, x.ndim))
+    x, axis = (flat(x), 0) if axis is None else (x, normalize_axis(function, axis, x.ndim))
     last = x.ndim - 1
     x = move_axis(x, axis, last)
     if descending:  # Reversing before and after keeps equal elements in their order.
@@ -49,6 +46,11 @@ def sort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: 
     return _sort("sort", x, axis, descending, values=True)
 
 
+SORT_AMBIGUITY = "PyTorch's sort also gives positions; write gk.sort(x, axis=...) and gk.argsort(x, axis=...)"
+sort = accepts_dim(sort, lambda keywords: SORT_AMBIGUITY)
+
+
+@accepts_dim
 def argsort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that would sort `x` along `axis`, or flattened if it is None. The sort is always stable."""
     return _sort("argsort", x, axis, descending, values=False)
@@ -96,7 +98,7 @@ def _unique(function: str, data: Any) -> UniqueAll:
             "compiled function, or take s = gk.sort(x) and mark the new values with s[1:] != s[:-1]"
         )
     first, inverse, counts = (constant(part.astype(int64)) for part in np.unique_all(x.value)[1:])
-    return UniqueAll(*map(wrap, (gather(_flat(x), [first]), first, reshape(inverse, x.shape), counts)))
+    return UniqueAll(*map(wrap, (gather(flat(x), [first]), first, reshape(inverse, x.shape), counts)))
 
 
 def unique_all(x: Any, /) -> UniqueAll:

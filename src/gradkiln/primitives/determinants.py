@@ -138,7 +138,7 @@ def _cofactors(a: Node, *directions: Node) -> Node:
 
 
 def _compose_cofactors(a: Node, *directions: Node) -> Node:
-    """At a diagonal matrix, derivative k sums over k distinct rows: a minor of the directions times the other pivots."""
+    """At a diagonal matrix, derivative k sums over k distinct rows: the directions' minor times the other pivots."""
     stack, size, order = a.shape[:-2], a.shape[-1], len(directions) + 1
     if size < order:  # The determinant has degree `size`.
         return full(a.shape, 0, a.dtype)

@@ -53,12 +53,9 @@ def identity_like(x: Node) -> Node:
     return broadcast_to(cast(on_diagonal(x.shape[-1]), x.dtype), x.shape)
 
 
-def diagonal(x: Node, offset: int = 0) -> Node:
-    *stack, height, width = x.shape
-    down, across = max(-offset, 0), max(offset, 0)
-    length = height if height == width and not offset else max(min(height - down, width - across), 0)
-    flat = reshape(x, (*stack, height * width))
-    return slice_axis(flat, len(stack), down * width + across if length != 0 else 0, length, width + 1)
+def diagonal(x: Node) -> Node:
+    size = x.shape[-1]
+    return slice_axis(reshape(x, (*x.shape[:-2], size * size)), x.ndim - 2, 0, size, size + 1)
 
 
 def triangle(x: Node, *, lower: bool, strict: bool = False) -> Node:

@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
-from gradkiln.array.cumulative import sum_dtype
-from gradkiln.array.linalg.operands import check_matrices
-from gradkiln.array.operands import node_of, promoted
-from gradkiln.array.tensor import Tensor, view_of, wrap
-from gradkiln.core.basics import cast
-from gradkiln.core.node import Node
+from gradkiln.array import manipulation, products
+from gradkiln.array.arguments import accepts_dim
+from gradkiln.array.operands import promoted
+from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.shapes import broadcast_shapes, normalize_axis
 from gradkiln.primitives import matrices
 from gradkiln.primitives.movement import concatenate, move_axis
-from gradkiln.primitives.reductions import reduce_sum
-
-
-def _diagonal(function: str, x: Any, offset: int) -> Node:
-    return matrices.diagonal(check_matrices(function, node_of(function, x)), operator.index(offset))
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
     """The diagonal of each matrix; a positive `offset` is above the main one."""
-    return view_of(x, _diagonal("diagonal", x, offset))
+    return manipulation.diagonal(x, offset, -2, -1)
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     """The sum of each matrix's diagonal."""
-    entries = _diagonal("trace", x, offset)
-    return wrap(reduce_sum(cast(entries, sum_dtype("trace", entries.dtype, dtype)), [entries.ndim - 1]))
+    return products.trace(x, offset, -2, -1, dtype)
 
 
 def outer(x1: Any, x2: Any, /) -> Tensor:
@@ -40,6 +31,7 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     return wrap(matrices.as_column(first) * second)
 
 
+@accepts_dim
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     """Cross products of the vectors of 3 elements along `axis`. The other axes broadcast."""
     operands = promoted("cross", x1, x2)

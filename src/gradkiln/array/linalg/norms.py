@@ -6,6 +6,7 @@ import math
 import numbers
 from typing import Any
 
+from gradkiln.array.arguments import accepts_dim
 from gradkiln.array.linalg.decompositions import singular_values
 from gradkiln.array.linalg.operands import float_matrices
 from gradkiln.array.operands import floating, node_of
@@ -65,6 +66,7 @@ def _finish(result: Node, x: Node, axes: Axes, keepdims: bool) -> Tensor:
     return wrap(restore_axes(result, x, axes) if keepdims else result)
 
 
+@accepts_dim
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """sum(|x|**ord)**(1 / ord) over `axis`. An `ord` of 0 counts the non-zeros, and ±inf takes an extreme."""
     node = floating(node_of("vector_norm", x))
@@ -79,6 +81,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
     return _finish(_matrix_norm("matrix_norm", node, axes, ord), node, axes, keepdims)
 
 
+@accepts_dim
 def norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     """NumPy's norm: a vector norm over one axis and a matrix norm over two. With no `ord`, the Euclidean length."""
     node = floating(node_of("norm", x))
