@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from gradkiln.core import derivatives
 from gradkiln.core.basics import or_zeros, zeros
 from gradkiln.core.batching import batch, batch_body, example_type, with_batch
-from gradkiln.core.body import Body, reapply, trace_body
+from gradkiln.core.body import Body, map_bodies, reapply, trace_body
 from gradkiln.core.context import context, setting
 from gradkiln.core.node import Node, Type, apply_many, placeholder, results
 from gradkiln.core.primitive import Primitive
@@ -41,51 +41,55 @@ def transposed(
     point = [placeholder(*type_) for type_ in types]
     if not point:
         return []
-    with setting(effects=None if context.effects is None else [], observer=None):
+    effects: list[Node] = []
+    with setting(effects=None if context.effects is None else effects):
         outputs = linear(point)
-    reached = present(outputs)
-    with setting(observer=None):
-        found = derivatives.vjp(drop_absent(outputs), pick(seeds, reached), point)
-    # A rule that recomputes, as a loop's does, mentions the point even though its result does not depend on it.
-    nodes = ordered(drop_absent(found), lambda node: node.value is None and node.serial > point[0].serial)
+        found = derivatives.vjp(drop_absent(outputs), pick(seeds, present(outputs)), point)
+    nodes = ordered([*drop_absent(found), *effects], lambda node: node.value is None and node.serial > point[0].serial)
     stale = dependents(nodes, point)
+    if context.effects is not None:
+        context.effects += [effect for effect in effects if effect not in stale]
+    # A rule that recomputes, as a loop's does, mentions the point even though its result does not depend on it.
     replaced = {node: zeros(*node.type) for node in point}
-    with setting(observer=None):
-        for node in nodes:
+    with setting(effects=None if context.effects is None else [], observer=None):
+        for node in ordered(drop_absent(found), stale.__contains__):
             if node in stale and node not in replaced:
-                replaced[node] = reapply(node, tuple(replaced.get(operand, operand) for operand in node.inputs))
+                operands = tuple(replaced.get(operand, operand) for operand in node.inputs)
+                replaced[node] = reapply(node, operands, map_bodies(node.params, Body.pure))
     return [None if node is None else replaced.get(node, node) for node in found]
 
 
 @dataclass(frozen=True, eq=False)
 class _Batched:
-    """A rule applied to each example. The flagged inputs and all the outputs have the examples on axis 0."""
+    """A rule applied to each example. The flagged inputs and outputs have the examples on axis 0."""
 
     rule: Rule
     flags: list[bool]
+    output_flags: list[bool]
 
     def _mapped(
         self, function: Callable[..., list[Node]], groups: Sequence[Sequence[Node]], flags: list[bool]
     ) -> list[Node]:
         inputs, outputs, _ = groups
         operands = [node for group in groups for node in group]
-        flags = self.flags + [True] * len(outputs) + flags
+        flags = self.flags + self.output_flags + flags
         first, second = len(inputs), len(inputs) + len(outputs)
         body = trace_body(
             map(example_type, operands, flags),
             lambda *nodes: function(nodes[:first], nodes[first:second], nodes[second:]),
         )
-        size = outputs[0].shape[0]
+        size = pick(inputs, self.flags)[0].shape[0]
         return [with_batch(node, flag, size) for node, flag in zip(*batch(body, operands, flags, size))]
 
     def jvp(self, inputs: Sequence[Node], outputs: Sequence[Node], tangents: Derivatives) -> Derivatives:
         moving = present(tangents)
+        floats = [output.dtype.kind == "f" for output in outputs]
 
         def push(inputs: Sequence[Node], outputs: Sequence[Node], changes: Sequence[Node]) -> list[Node]:
             found = self.rule.jvp(inputs, outputs, spread(changes, moving))
-            return [or_zeros(tangent, *output.type) for tangent, output in zip(found, outputs)]
+            return [or_zeros(tangent, *output.type) for tangent, output in pick(zip(found, outputs), floats)]
 
-        return list(self._mapped(push, (inputs, outputs, drop_absent(tangents)), pick(self.flags, moving)))
+        return spread(self._mapped(push, (inputs, outputs, drop_absent(tangents)), pick(self.flags, moving)), floats)
 
     def vjp(
         self, inputs: Sequence[Node], outputs: Sequence[Node], cotangents: Derivatives, needed: list[bool]
@@ -107,8 +111,8 @@ def _infer(*operands: Node, bodies: tuple[Body], rule: Rule) -> list[Type]:
 
 
 def _batch(inputs: Sequence[Node], batched: list[bool], size: Any, bodies: tuple[Body], rule: Rule) -> Any:
-    body, flags = batch_body(bodies[0], batched, size, [True] * len(bodies[0].outputs))
-    return apply_many(CUSTOM, inputs, {"bodies": (body,), "rule": _Batched(rule, list(batched))}), flags
+    body, flags = batch_body(bodies[0], batched, size, [node.dtype.kind == "f" for node in bodies[0].outputs])
+    return apply_many(CUSTOM, inputs, {"bodies": (body,), "rule": _Batched(rule, list(batched), flags)}), flags
 
 
 # A call that was evaluated eagerly has a rule but no body; nothing evaluates it again.
