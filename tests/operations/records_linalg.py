@@ -1,0 +1,143 @@
+"""Linear algebra. Edge cases and higher derivatives are in array/test_linalg.py."""
+
+import numpy as np
+import scipy.linalg
+from operations.records import Bad, Record, call, uniform
+
+import gradkiln as gk
+
+
+def regular(*shape):
+    """Well conditioned, and in need of row exchanges."""
+    return uniform(*shape, low=-1, high=1) + 3 * np.roll(np.eye(*shape[-2:]), 1, -1)
+
+
+def positive(*shape):
+    return regular(*shape) @ regular(*shape).mT
+
+
+def triangular_reference(a, b, lower=False, unit_diagonal=False):
+    def one(matrix, sides):
+        return scipy.linalg.solve_triangular(matrix, sides, lower=lower, unit_diagonal=unit_diagonal)
+
+    return np.vectorize(one, signature="(n,n),(n)->(n)" if b.ndim == 1 else "(n,n),(n,k)->(n,k)")(a, b)
+
+
+def symmetrized(function):
+    # Always from the lower triangle, as the signs of LAPACK's eigenvectors depend on which it reads.
+    return lambda x, UPLO=None, **keywords: function({None: (x + x.mT) / 2, "L": x, "U": x.mT}[UPLO], **keywords)
+
+
+def record(name, samples, *bad, reference=None, edges=()):
+    reference = reference or getattr(np.linalg, name)
+    return Record(f"linalg.{name}", getattr(gk.linalg, name), reference, samples, list(bad), list(edges), True, 1e-11)
+
+
+def not_square(name):
+    return Bad(call(uniform(2, 3)), ValueError, rf"{name}: got shape \(2, 3\); pass a square matrix")
+
+
+SQUARE = [call(regular(1, 1)), call(regular(4, 4)), call(regular(2, 3, 3))]
+SYMMETRIC = [call(positive(1, 1)), call(positive(4, 4)), call(positive(2, 3, 3))]
+ANY_SHAPE = [call(regular(3, 3)), call(regular(2, 4, 2)), call(regular(2, 4))]
+EMPTY = [call(np.zeros((0, 0))), call(np.zeros((2, 0, 0))), call(np.zeros((0, 2, 2)))]
+EMPTY_SIDES = [call(np.zeros((0, 3))), call(np.zeros((3, 0)))]
+DOMINANT = uniform(2, 3, 3, low=-1, high=1) + 3 * np.eye(3)
+MATRIX_ORDERS = ["fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf]
+
+RECORDS = [
+    record(
+        "solve",
+        [
+            call(regular(4, 4), uniform(4)),
+            call(regular(2, 3, 3), uniform(3)),
+            call(regular(3, 3), uniform(2, 3, 4)),
+            call(regular(2, 1, 3, 3), uniform(2, 3, 1)),
+        ],
+        Bad(call(regular(2, 3, 3), uniform(2, 3)), ValueError, r"b\[\.\.\., None\]"),
+        edges=[call(np.zeros((0, 0)), np.zeros(0)), call(regular(2, 2), np.zeros((2, 0)))],
+    ),
+    record(
+        "solve_triangular",
+        [
+            call(DOMINANT, uniform(3, 2)),
+            call(DOMINANT[0], uniform(3), lower=True),
+            call(DOMINANT, uniform(3), unit_diagonal=True),
+            call(DOMINANT[1], uniform(2, 3, 2), lower=True, unit_diagonal=True),
+        ],
+        reference=triangular_reference,
+    ),
+    record("inv", SQUARE, not_square("inv"), edges=EMPTY),
+    record("det", SQUARE, not_square("det"), edges=[*EMPTY, call(np.diag([1e200, -1e200, 1e-300]))]),
+    record("slogdet", SQUARE, not_square("slogdet"), edges=[*EMPTY, call(np.ones((2, 2)))]),
+    record(
+        "matrix_power",
+        [call(regular(2, 3, 3) / 3, n) for n in (-3, 0, 1, 6)],
+        Bad(call(regular(2, 2), 0.5), TypeError, "exponent 0.5"),
+        edges=[call(np.array([[1, 1], [1, 0]]), 90)],
+    ),
+    record(
+        "cholesky",
+        [*SYMMETRIC, call(positive(3, 3), upper=True)],
+        not_square("cholesky"),
+        reference=symmetrized(np.linalg.cholesky),
+        edges=EMPTY,
+    ),
+    *[
+        record(
+            name,
+            [*SYMMETRIC, call(uniform(3, 3), UPLO="L"), call(uniform(3, 3), UPLO="U")],
+            not_square(name),
+            Bad(call(positive(2, 2), UPLO="X"), ValueError, "UPLO='X'"),
+            reference=symmetrized(getattr(np.linalg, name)),
+            edges=EMPTY,
+        )
+        for name in ("eigh", "eigvalsh")
+    ],
+    record(
+        "qr",
+        ANY_SHAPE,
+        Bad(call(regular(2, 2), mode="r"), ValueError, "mode='r'"),
+        edges=[*EMPTY, *EMPTY_SIDES, call(regular(4, 2), mode="complete")],
+    ),
+    record(
+        "svd",
+        [call(*sample.arguments, full_matrices=False) for sample in ANY_SHAPE],
+        Bad(call(uniform(3)), ValueError, "pass a matrix"),
+        edges=[*EMPTY, *EMPTY_SIDES, *ANY_SHAPE],
+    ),
+    record("svdvals", ANY_SHAPE, edges=EMPTY),
+    record(
+        "pinv",
+        [*ANY_SHAPE, call(np.eye(3))],
+        edges=[*EMPTY, *EMPTY_SIDES, call(np.ones((2, 3))), call(np.diag([4.0, 1]), rtol=0.5)],
+    ),
+    record("matrix_rank", ANY_SHAPE, edges=[call(np.ones((2, 3, 4))), call(np.diag([4.0, 1]), rtol=0.5)]),
+    record(
+        "vector_norm",
+        [
+            call(uniform(2, 3)),
+            call(uniform(2, 3, 2), axis=(2, 0), keepdims=True),
+            *[call(uniform(2, 3), axis=1, ord=order) for order in (0, 1, 3, 0.5, -1, np.inf, -np.inf)],
+        ],
+        Bad(call(uniform(3), ord="fro"), ValueError, "ord='fro'"),
+        edges=[call(np.array([0.0, 2]), ord=order) for order in (0, 0.5, -2)] + [call(np.zeros(0))],
+    ),
+    record(
+        "matrix_norm",
+        [call(uniform(2, 3, 4), ord=order, keepdims=order == 1) for order in MATRIX_ORDERS],
+        Bad(call(uniform(2, 2), ord=3), ValueError, "ord=3"),
+    ),
+    record(
+        "norm",
+        [call(uniform(2, 3, 2)), call(uniform(3), 1), call(uniform(2, 3), 2), call(uniform(2, 3, 4), 1, (2, 0), True)],
+        Bad(call(uniform(2, 2, 2), 1), ValueError, "over 3 axes"),
+    ),
+    record(
+        "cross",
+        [call(uniform(3), uniform(2, 3)), call(uniform(3, 2), uniform(2, 3, 1), axis=-2)],
+        Bad(call(uniform(2), uniform(2)), ValueError, "size 3"),
+    ),
+    record("outer", [call(uniform(2), uniform(3))], Bad(call(uniform(2, 2), uniform(2)), ValueError, "two vectors")),
+    *[record(name, [call(uniform(2, 3, 4), offset=offset) for offset in (-1, 2)]) for name in ("diagonal", "trace")],
+]
