@@ -76,7 +76,7 @@ def _callees(value: Any) -> Iterator[Any]:
     if isinstance(value, types.MethodType):
         yield value.__func__
     elif isinstance(value, functools.partial):
-        yield value.func
+        yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, Stateful):
         yield getattr(type(value), "forward", None)
     elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -79,29 +80,42 @@ def _vector(values: list[Any]) -> Tensor:
     return gk.stack([gk.asarray(value, dtype=gk.float64).detach() for value in values])
 
 
+def _train(
+    model: Any,
+    optimizer: Optimizer,
+    clip_norm: float | None,
+    team: Team,
+    weight: float,
+    notice: float,
+    /,
+    *batch: Any,
+    **measures: Measure,
+) -> Tensor:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    optimizer.zero_grad()
+    with gk.enable_grad():
+        values = _measure(model, measures, batch)
+    values[0].backward()
+    averages = team.average(parameters, weight, _vector([*values, notice]))
+    if clip_norm is not None:
+        clip_grad_norm_(parameters, clip_norm)
+    optimizer.step()
+    return averages
+
+
+def _evaluate(model: Any, /, *batch: Any, **measures: Measure) -> Tensor:
+    with gk.no_grad():
+        return _vector(_measure(model, measures, batch))
+
+
+# `jit` looks through a partial, and so watches the variables that the user's model and measures read.
 def training_step(
     model: Any, measures: Mapping[str, Measure], optimizer: Optimizer, clip_norm: float | None, team: Team
 ) -> Callable[..., Tensor]:
     """step(weight, notice, *batch) -> the measures and then `notice`, each averaged over the team by weight."""
-
-    def step(weight: float, notice: float, *batch: Any) -> Tensor:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        optimizer.zero_grad()
-        with gk.enable_grad():
-            values = _measure(model, measures, batch)
-        values[0].backward()
-        averages = team.average(parameters, weight, _vector([*values, notice]))
-        if clip_norm is not None:
-            clip_grad_norm_(parameters, clip_norm)
-        optimizer.step()
-        return averages
-
-    return step
+    return functools.partial(_train, model, optimizer, clip_norm, team, **measures)
 
 
 def evaluation(model: Any, measures: Mapping[str, Measure]) -> Callable[..., Tensor]:
-    def evaluate(*batch: Any) -> Tensor:
-        with gk.no_grad():
-            return _vector(_measure(model, measures, batch))
-
-    return evaluate
+    """evaluate(*batch) -> the measures."""
+    return functools.partial(_evaluate, model, **measures)
