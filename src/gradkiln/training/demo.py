@@ -33,11 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Training a 784-512-10 tanh network on {len(train.labels):,} images from {source}", flush=True)
 
     gk.random.seed(arguments.seed)
-    hidden, head = nn.Linear(784, 512), nn.Linear(512, 10)
-    for layer in (hidden, head):
-        nn.init.normal_(layer.weight, std=0.01)
-        nn.init.zeros_(layer.bias)
-    model = nn.Sequential(hidden, nn.Tanh(), head)
+    model = nn.Sequential(nn.Linear(784, 512), nn.Tanh(), nn.Linear(512, 10))
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight"):
+            nn.init.normal_(parameter, std=0.01)
+        else:
+            nn.init.zeros_(parameter)
     history = gk.fit(
         model,
         cross_entropy,

@@ -85,6 +85,8 @@ def fit(
         )
     if isinstance(optimizer, DistributedOptimizer):
         raise TypeError("fit: got a DistributedOptimizer; pass the optimiser that it wraps, and distributed=True")
+    if not set(model.parameters()) & {parameter for group in optimizer.param_groups for parameter in group["params"]}:
+        raise ValueError("fit: the optimiser has none of the model's parameters; make it from model.parameters()")
     counts = {"epochs": epochs, "batch_size": batch_size, "patience": patience, "checkpoint_every": checkpoint_every}
     for name, count in counts.items():
         optional = count is None and name in ("patience", "checkpoint_every")
@@ -153,6 +155,11 @@ _KNOWN_MODES = {"loss": "min", "mae": "min", "accuracy": "max", "binary_accuracy
 def _require(holds: Any, name: str, value: Any, wanted: str) -> None:
     if not holds:
         raise ValueError(f"fit: got {name}={value!r:.80}; it must be {wanted}")
+
+
+def _say_stop(answers: list[Any]) -> bool:
+    """Only a bool counts, as a lambda returns whatever its one call gave."""
+    return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
 
 
 @contextmanager
@@ -351,7 +358,7 @@ class _Run:
                 self.scheduler.step()
             if bar.update():
                 bar.set_postfix_str(f"loss {place.totals[0] / place.position:.4g}", refresh=False)
-            if True in [hook(place.steps, dict(zip(self.names, values))) for hook in self.step_hooks]:
+            if _say_stop([hook(place.steps, dict(zip(self.names, values))) for hook in self.step_hooks]):
                 wish = "callback"
             wish = "interrupt" if self.interrupt.is_set() else wish
             # Ranks must stop at the same step, so there a wish travels with the next step's gradients.
@@ -381,7 +388,7 @@ class _Run:
         elif self.scheduler is not None and self.schedule_every == "epoch":
             self.scheduler.step()
         answers = [getattr(callback, "on_epoch", callback)(history) for callback in self.callbacks]
-        return self.agreed("interrupt" if self.interrupt.is_set() else "callback" if True in answers else None)
+        return self.agreed("interrupt" if self.interrupt.is_set() else "callback" if _say_stop(answers) else None)
 
     def validate(self) -> dict[str, float]:
         if self.held_out is None:
@@ -392,5 +399,5 @@ class _Run:
             for start in range(0, len(rows), self.batch_size):
                 own = rows[start : start + self.batch_size]
                 totals += self.evaluate(*self.held_out.batch(own)).numpy() * len(own)
-        means = sum(self.team.gather(totals)) / len(self.held_out)
+        means = np.sum(self.team.gather(totals), axis=0) / len(self.held_out)
         return {f"val_{name}": float(mean) for name, mean in zip(self.names, means)}

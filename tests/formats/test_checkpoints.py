@@ -1,0 +1,152 @@
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import gradkiln as gk
+from gradkiln import nn
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved.safetensors"
+
+
+def test_a_nest_comes_back_as_it_was(path):
+    matrix = np.arange(6.0).reshape(2, 3)
+    plain = {"none": None, 1: [0.1, float("inf"), 2**70, True], "1": ("é\n", ()), "empty": {}}
+    views = {"transposed": gk.tensor(matrix).T, "spread": gk.broadcast_to(gk.tensor(2), (3,)), "none": gk.ones((0, 2))}
+    colliding = {"a/b": gk.tensor(True), "a": {"b": gk.tensor(3, dtype=gk.uint64)}}
+    gk.save({"plain": plain, "views": views, "array": matrix.astype(">f4")[:, ::2], **colliding}, path)
+    loaded = gk.load(path)
+    assert loaded["plain"] == plain and list(loaded) == ["plain", "views", "array", "a/b", "a"]
+    for name, view in views.items():
+        np.testing.assert_array_equal(loaded["views"][name].numpy(), view.numpy(), strict=True)
+    np.testing.assert_array_equal(loaded["array"], matrix.astype("float32")[:, ::2], strict=True)
+    assert (loaded["a/b"].item(), loaded["a"]["b"].item(), loaded["a"]["b"].dtype) == (True, 3, gk.uint64)
+
+
+def test_one_tensor_loads_into_a_parameter(path):
+    gk.save(gk.tensor([1.0, 2.0]), path)
+    parameter = nn.Parameter(gk.zeros(2))
+    assert gk.load(path, into=parameter).tolist() == parameter.tolist() == [1, 2] and parameter.requires_grad
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
+def test_weights_move_to_and_from_torch(path, precision):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file, save_file
+
+    theirs = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).to(getattr(torch, precision))
+    save_file(theirs.state_dict(), path)
+    ours = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    assert gk.load(path, into=ours)["0.weight"].dtype == gk.float32
+    gk.save(ours, path)
+    torch.testing.assert_close(load_file(path), dict(theirs.float().state_dict()), rtol=0, atol=0)
+
+
+def test_any_cut_or_changed_byte_is_refused_or_harmless(path):
+    gk.save({"weight": gk.tensor([1.0, 2.0]), "epoch": 3}, path)
+    whole = path.read_bytes()
+    for position in range(len(whole)):
+        flipped = bytearray(whole)
+        flipped[position] ^= 1
+        for content in (whole[:position], flipped):
+            path.write_bytes(content)
+            try:
+                loaded = gk.load(path)
+            except ValueError as error:
+                assert path.name in str(error)
+            else:
+                assert (loaded["weight"].tolist(), loaded["epoch"]) == ([1, 2], 3)
+
+
+def test_files_of_other_kinds_are_named(path):
+    with pytest.raises(FileNotFoundError, match=r"load: cannot read .*saved"):
+        gk.load(path)
+    path.write_bytes(pickle.dumps({"a": 1}))
+    with pytest.raises(ValueError, match="pickle"):
+        gk.load(path)
+    safetensors.numpy.save_file({}, path, {"gradkiln.checkpoint_version": "2"})
+    with pytest.raises(ValueError, match="format version 2"):
+        gk.load(path)
+    safetensors.numpy.save_file({"z": np.zeros(1, "complex64")}, path)
+    with pytest.raises(ValueError, match=r"'z' .* has type C64"):
+        gk.load(path)
+
+
+def test_a_mismatch_names_the_key_and_changes_nothing(path):
+    gk.save({"random": gk.random, "first": nn.Linear(2, 2), "second": nn.Linear(2, 3)}, path)
+    targets = {"random": gk.random, "first": nn.Linear(2, 2), "second": nn.Linear(2, 4)}
+    before = targets["first"].weight.tolist(), gk.random.get_state()
+    with pytest.raises(ValueError, match=r"(?s)\['second'\] does not fit.*weight"):
+        gk.load(path, into=targets)
+    with pytest.raises(ValueError, match="has no 'third'"):
+        gk.load(path, into={"first": targets["first"], "third": targets["second"]})
+    assert (targets["first"].weight.tolist(), gk.random.get_state()) == before
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    gk.save([1], path)
+    with pytest.raises(TypeError, match="function at 'model/loss'"):
+        gk.save({"model": {"loss": lambda: 0}}, path)
+    with pytest.raises(TypeError, match=r"gk.save\(obj, path\)"):
+        gk.save(path, {})
+    with pytest.raises(FileNotFoundError, match="create its folder"):
+        gk.save([2], path.parent / "missing" / "file")
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space left"):
+        gk.save([2], path)
+    assert gk.load(path) == [1] and list(path.parent.iterdir()) == [path]
+
+
+SETUP = """
+import gradkiln as gk
+from gradkiln import nn, optim
+
+model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5), nn.Linear(4, 1))
+optimizer = optim.Adam(model.parameters(), lr=0.1)
+schedule = optim.lr_scheduler.LinearLR(optimizer, 0.2)
+everything = {"model": model, "optimizer": optimizer, "schedule": schedule, "random": gk.random}
+
+@gk.jit
+def step():
+    optimizer.zero_grad()
+    (model(gk.random.normal(size=(5, 3))) ** 2).sum().backward()
+    optimizer.step()
+
+def two_steps():
+    for _ in range(2):
+        step()
+        schedule.step()
+"""
+RESUME = """
+import itertools, sys
+
+for number, order in enumerate(itertools.permutations(everything)):
+    gk.load(sys.argv[1], into={key: everything[key] for key in order})
+    two_steps()
+    gk.save(everything, f"{sys.argv[1]}.{number}")
+assert step.compile_count == 1
+"""
+
+
+def test_resuming_in_a_new_process_in_any_order_gives_the_same_bits(path):
+    run = {}
+    exec(SETUP, run)
+    run["two_steps"]()
+    gk.save(run["everything"], path)
+    run["two_steps"]()
+    subprocess.run([sys.executable, "-c", SETUP + RESUME, path], check=True)
+    gk.save(run["everything"], path)
+    for number in range(24):
+        np.testing.assert_equal(*map(safetensors.numpy.load_file, (f"{path}.{number}", path)))
+    assert gk.load(f"{path}.0")["schedule"]["last_epoch"] == 4
