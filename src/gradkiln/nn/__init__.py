@@ -1,7 +1,7 @@
 """Layers, losses and models, with PyTorch's names, arguments and weight layouts."""
 
 from gradkiln.array.tensor import Parameter
-from gradkiln.nn import functional, init
+from gradkiln.nn import functional, init, utils
 from gradkiln.nn.activations import (
     ELU,
     GELU,
@@ -17,8 +17,11 @@ from gradkiln.nn.activations import (
     Tanh,
     Threshold,
 )
+from gradkiln.nn.attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
 from gradkiln.nn.basic import Dropout, Dropout2d, Embedding, Flatten, Identity, Linear, Unflatten
+from gradkiln.nn.cells import Gated, GRUCell, GRUStep, LSTMCell, LSTMStep, PlainStep, RNNCell, Weights
 from gradkiln.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from gradkiln.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from gradkiln.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -33,36 +36,67 @@ from gradkiln.nn.losses import (
     SmoothL1Loss,
 )
 from gradkiln.nn.module import Module
+from gradkiln.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from gradkiln.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from gradkiln.nn.recurrence import Recurrence
+from gradkiln.nn.recurrent import GRU, LSTM, RNN
 from gradkiln.nn.stateless import functional_call
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
     "Embedding",
     "Flatten",
+    "GRUCell",
+    "GRUStep",
+    "Gated",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
+    "LSTMStep",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "Parameter",
     "ParameterList",
+    "PlainStep",
     "ProbabilityCrossEntropyLoss",
+    "RMSNorm",
+    "RNNCell",
     "ReLU",
+    "Recurrence",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -72,8 +106,12 @@ __all__ = [
     "Softplus",
     "Tanh",
     "Threshold",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
+    "Weights",
     "functional",
     "functional_call",
     "init",
+    "utils",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from gradkiln.array import stable
 from gradkiln.array.operands import floating, node_of
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import cast, reshape, where
@@ -14,7 +15,7 @@ from gradkiln.nn.arguments import along, check_choice, deliver, float_input, flo
 from gradkiln.primitives import arithmetic, transcendental
 from gradkiln.primitives.reductions import reduce_max, reduce_sum, restore_axes
 from gradkiln.primitives.special import erf
-from gradkiln.primitives.transcendental import exp, expm1, log, log1p
+from gradkiln.primitives.transcendental import exp, expm1, log
 
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
@@ -70,23 +71,17 @@ def silu(input: Any, inplace: bool = False) -> Tensor:
     return deliver("silu", input, x * transcendental.sigmoid(x), inplace)
 
 
-def soft_maximum(x: Node) -> Node:
-    """log(1 + exp(x)) without overflow. One test picks both terms, so every derivative is right at 0 too."""
-    positive = x > 0
-    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
-
-
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta · x)) / beta, and x itself where beta · x passes `threshold`."""
     x = float_input("softplus", input)
     sharpness = number("softplus", beta, x.dtype)
     scaled = x * sharpness
-    return wrap(where(scaled > number("softplus", threshold, x.dtype), x, soft_maximum(scaled) / sharpness))
+    return wrap(where(scaled > number("softplus", threshold, x.dtype), x, stable.softplus(scaled) / sharpness))
 
 
 def logsigmoid(input: Any) -> Tensor:
     """log(sigmoid(x)), without underflow."""
-    return wrap(-soft_maximum(-float_input("logsigmoid", input)))
+    return wrap(-stable.softplus(-float_input("logsigmoid", input)))
 
 
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Tensor:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from gradkiln.array.operands import node_of, promoted
+from gradkiln.array.stable import softplus
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import where
-from gradkiln.core.context import user_source
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes
-from gradkiln.nn.arguments import average, check_choice, float_input, number, require_within
-from gradkiln.nn.functional.activations import soft_maximum
+from gradkiln.nn.arguments import average, check_choice, float_input, number, require_within, warn
 from gradkiln.primitives.arithmetic import absolute
 from gradkiln.primitives.logic import equal
 from gradkiln.primitives.movement import size_value
@@ -41,7 +39,7 @@ def _difference(function: str, input: Any, target: Any) -> Node:
             f"{function}: the input has shape {prediction.shape} and the target {wanted.shape}, so they are compared "
             f"after broadcasting to {shape}, which is seldom meant; reshape one to match the other"
         )
-        warnings.warn_explicit(message, UserWarning, *(user_source() or (__file__, 0)))
+        warn(message)
     return prediction - wanted
 
 
@@ -138,7 +136,7 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy` of sigmoid(input), without overflow. `pos_weight` scales the term of target 1."""
     function = "binary_cross_entropy_with_logits"
     logits, wanted = _paired(function, input, target)
-    surprise = soft_maximum(-logits)
+    surprise = softplus(-logits)
     if pos_weight is not None:
         surprise = surprise * (1 + (_factor(function, "pos_weight", pos_weight, logits) - 1) * wanted)
     return reduced(function, _weighted(function, (1 - wanted) * logits + surprise, weight), reduction)

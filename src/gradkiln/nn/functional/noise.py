@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from gradkiln.array import random
@@ -13,6 +16,18 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, broadcast_shapes
 from gradkiln.nn.arguments import check_fraction, deliver, float_input
 
+_mask_source: ContextVar[random.Generator] = ContextVar("mask_source", default=random.default_generator)
+
+
+@contextmanager
+def masks_from(generator: random.Generator) -> Iterator[None]:
+    """Have dropout, and nothing else, draw from `generator`."""
+    token = _mask_source.set(generator)
+    try:
+        yield
+    finally:
+        _mask_source.reset(token)
+
 
 def drops(rate: Any, training: bool) -> bool:
     return training and (isinstance(rate, Tensor) or rate != 0)
@@ -21,7 +36,7 @@ def drops(rate: Any, training: bool) -> bool:
 def keep_mask(shape: Shape, rate: Any) -> tuple[Node, Node]:
     """Which elements dropout keeps, and the float64 factor for them."""
     chance = 1 - node_of("dropout", rate, float64)
-    return read(random.bernoulli(wrap(chance, Scalar), shape)), where(chance > 0, 1 / chance, 0)
+    return read(_mask_source.get().bernoulli(wrap(chance, Scalar), shape)), where(chance > 0, 1 / chance, 0)
 
 
 def apply_mask(x: Node, kept: Node, factor: Node) -> Node:

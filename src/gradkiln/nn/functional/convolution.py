@@ -1,0 +1,198 @@
+"""Convolution as a product with sliding windows, and its transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradkiln.array.operands import node_of
+from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core.basics import reshape
+from gradkiln.core.dim import is_negative
+from gradkiln.core.node import Node
+from gradkiln.nn.arguments import along, check_choice, per_axis, weight_for, whole_number
+from gradkiln.nn.functional.padding import Widths, padded
+from gradkiln.primitives.contraction import contract
+from gradkiln.primitives.windows import Window, overlap_add, take_windows
+
+Sizes = int | Sequence[int]
+
+
+def spatial_input(function: str, input: Any, rank: int) -> Node:
+    x = node_of(function, input)
+    if x.ndim - rank not in (1, 2):
+        axes = "length" if rank == 1 else "height, width"
+        raise ValueError(f"{function}: got shape {x.shape}; pass (batch, channels, {axes}) or (channels, {axes})")
+    return x
+
+
+def sliding(function: str, x: Node, sizes: Sizes, steps: Sizes, dilations: Sizes, rank: int) -> list[Window]:
+    """Windows along the last `rank` axes."""
+    named = {"kernel_size": sizes, "stride": steps, "dilation": dilations}
+    columns = [per_axis(function, name, value, rank) for name, value in named.items()]
+    return [Window(axis, *row) for axis, row in enumerate(zip(*columns), x.ndim - rank)]
+
+
+def check_fit(function: str, x: Node, windows: Sequence[Window], widths: Widths) -> None:
+    if any(is_negative(x.shape[window.axis] + sum(pair) - window.span) for window, pair in zip(windows, widths)):
+        raise ValueError(
+            f"{function}: a kernel that spans {tuple(window.span for window in windows)} does not fit an input of "
+            f"shape {x.shape} with padding {list(widths)}; use a smaller kernel or more padding"
+        )
+
+
+def padding_widths(function: str, padding: Sizes | str, windows: Sequence[Window]) -> Widths:
+    if not isinstance(padding, str):
+        return [(width, width) for width in per_axis(function, "padding", padding, len(windows), 0)]
+    check_choice(function, "padding", padding, ("same", "valid"))
+    if padding == "valid":
+        return [(0, 0)] * len(windows)
+    if any(window.step != 1 for window in windows):
+        raise ValueError(f"{function}: padding='same' needs a stride of 1; give the padding as a number")
+    return [((window.span - 1) // 2, window.span // 2) for window in windows]
+
+
+def _grouped(function: str, rank: int, input: Any, weight: Any, groups: int, transposed: bool) -> tuple[Node, Node]:
+    """The input and the weight, each with an axis of groups before its channels if there are several."""
+    x = spatial_input(function, input, rank)
+    kernel = weight_for(function, "the weight", weight, x)
+    if kernel.ndim != rank + 2 or kernel.shape[0] % whole_number(function, "groups", groups):
+        raise ValueError(
+            f"{function}: the weight has shape {kernel.shape}; it needs {rank + 2} axes, the first a multiple of "
+            f"groups={groups}"
+        )
+    axis, channels = x.ndim - rank - 1, kernel.shape[0] if transposed else kernel.shape[1] * groups
+    if x.shape[axis] != channels:
+        raise ValueError(
+            f"{function}: an input of shape {x.shape} has {x.shape[axis]} channels on axis {axis}, but the weight "
+            f"{kernel.shape} takes {channels}; channels come before the spatial axes, so add or move that axis"
+        )
+    if groups == 1:
+        return x, kernel
+    return (
+        reshape(x, (*x.shape[:axis], groups, channels // groups, *x.shape[axis + 1 :])),
+        reshape(kernel, (groups, kernel.shape[0] // groups, *kernel.shape[1:])),
+    )
+
+
+def _labels(x: Node, rank: int, groups: int) -> tuple[str, str, str, str]:
+    """Labels for the batch, the groups, positions and offsets in the kernel. Channels are "i" and "o"."""
+    group = "g" * (groups != 1)
+    return "n" * (x.ndim - rank - 1 - len(group)), group, "yx"[-rank:], "vu"[-rank:]
+
+
+def _finish(function: str, y: Node, bias: Any, rank: int, groups: int) -> Tensor:
+    if groups != 1:
+        y = reshape(y, (*y.shape[: -rank - 2], groups * y.shape[-rank - 1], *y.shape[-rank:]))
+    if bias is not None:
+        y = y + along(weight_for(function, "the bias", bias, y, (y.shape[-rank - 1],)), 0, rank + 1)
+    return wrap(y)
+
+
+def convolve(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    mode: str = "constant",
+) -> Tensor:
+    function = f"conv{rank}d"
+    x, kernel = _grouped(function, rank, input, weight, groups, False)
+    windows = sliding(function, x, kernel.shape[-rank:], stride, dilation, rank)
+    widths = padding_widths(function, padding, windows)
+    check_fit(function, x, windows, widths)
+    batch, group, positions, offsets = _labels(x, rank, groups)
+    y = contract(
+        take_windows(padded(function, x, widths, mode), windows),
+        kernel,
+        f"{batch}{group}i{positions}{offsets}",
+        f"{group}oi{offsets}",
+        f"{batch}{group}o{positions}",
+    )
+    return _finish(function, y, bias, rank, groups)
+
+
+def convolve_transposed(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
+    function = f"conv_transpose{rank}d"
+    x, kernel = _grouped(function, rank, input, weight, groups, True)
+    windows = sliding(function, x, kernel.shape[-rank:], stride, dilation, rank)
+    crops = per_axis(function, "padding", padding, rank, 0)
+    extras = per_axis(function, "output_padding", output_padding, rank, 0)
+    if any(extra >= max(window.step, window.dilation) for extra, window in zip(extras, windows)):
+        raise ValueError(f"{function}: got output_padding={extras}; it must be below the stride or the dilation")
+    batch, group, positions, offsets = _labels(x, rank, groups)
+    patches = contract(
+        x, kernel, f"{batch}{group}i{positions}", f"{group}io{offsets}", f"{batch}{group}o{positions}{offsets}"
+    )
+    lengths = [(x.shape[window.axis] - 1) * window.step + window.span for window in windows]
+    y = overlap_add(patches, windows, (*patches.shape[: -2 * rank], *lengths))
+    y = padded(function, y, [(-crop, extra - crop) for crop, extra in zip(crops, extras)])
+    return _finish(function, y, bias, rank, groups)
+
+
+def conv1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate (batch, channels, length) with a weight (out_channels, channels / groups, size)."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate (batch, channels, height, width) with a weight (out_channels, channels / groups, rows, columns)."""
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv1d`, with a weight (channels, out_channels / groups, size)."""
+    return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, with a weight (channels, out_channels / groups, rows, columns)."""
+    return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)

@@ -1,0 +1,137 @@
+"""Normalisation. A variance is taken after subtracting the mean, so a large offset costs no precision."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array.autograd import no_grad
+from gradkiln.array.linalg.norms import vector_norm
+from gradkiln.array.operands import node_of
+from gradkiln.array.tensor import Tensor, mutate, read, wrap
+from gradkiln.core.basics import reshape, where
+from gradkiln.core.node import Node, stop_gradient
+from gradkiln.core.shapes import Shape, as_shape, normalize_axes
+from gradkiln.nn.arguments import along, average, float_input, number, weight_for, whole_number
+from gradkiln.primitives.movement import size_value
+from gradkiln.primitives.reductions import restore_axes
+from gradkiln.primitives.transcendental import sqrt
+
+Axes = tuple[int, ...]
+
+
+def _moments(x: Node, axes: Axes) -> tuple[Node, Node, Node]:
+    """`x` less its mean, the mean and the biased variance, all of the rank of `x`."""
+    mean = restore_axes(average(x, axes), x, axes)
+    centred = x - mean
+    return centred, mean, restore_axes(average(centred * centred, axes), x, axes)
+
+
+def _scaled(function: str, centred: Node, variance: Node, eps: Any) -> Node:
+    return centred * (1 / sqrt(variance + number(function, eps, centred.dtype)))
+
+
+def _affine(function: str, x: Node, weight: Any, bias: Any, shape: Shape, axis: int) -> Node:
+    """Scale and shift by tensors of `shape`, which lies in `x` from `axis` on."""
+    spread = shape + (1,) * (x.ndim - axis - len(shape))
+    if weight is not None:
+        x = x * reshape(weight_for(function, "the weight", weight, x, shape), spread)
+    return x if bias is None else x + reshape(weight_for(function, "the bias", bias, x, shape), spread)
+
+
+def _last_axes(function: str, x: Node, normalized_shape: Any) -> tuple[Shape, Axes]:
+    shape = as_shape(function, normalized_shape)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{function}: got shape {x.shape}; its last axes must be normalized_shape={shape}")
+    return shape, tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _with_channels(function: str, input: Any) -> Node:
+    x = float_input(function, input)
+    if x.ndim < 2:
+        raise ValueError(f"{function}: got shape {x.shape}; pass (batch, channels, ...)")
+    return x
+
+
+def layer_norm(
+    input: Any, normalized_shape: int | Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Bring the last axes, of `normalized_shape`, to mean 0 and variance 1; then scale and shift."""
+    x = float_input("layer_norm", input)
+    shape, axes = _last_axes("layer_norm", x, normalized_shape)
+    centred, _, variance = _moments(x, axes)
+    return wrap(_affine("layer_norm", _scaled("layer_norm", centred, variance, eps), weight, bias, shape, axes[0]))
+
+
+def rms_norm(input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    """Bring the last axes to a mean square of 1, then scale. `eps` defaults to the type's machine epsilon."""
+    x = float_input("rms_norm", input)
+    shape, axes = _last_axes("rms_norm", x, normalized_shape)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    scaled = _scaled("rms_norm", x, restore_axes(average(x * x, axes), x, axes), eps)
+    return wrap(_affine("rms_norm", scaled, weight, None, shape, axes[0]))
+
+
+def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Bring each group of each example's channels to mean 0 and variance 1; then scale and shift each channel."""
+    x = _with_channels("group_norm", input)
+    if x.shape[1] % whole_number("group_norm", "num_groups", num_groups):
+        raise ValueError(f"group_norm: got shape {x.shape}; axis 1 must be a multiple of num_groups={num_groups}")
+    groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    centred, _, variance = _moments(groups, tuple(range(2, groups.ndim)))
+    scaled = reshape(_scaled("group_norm", centred, variance, eps), x.shape)
+    return wrap(_affine("group_norm", scaled, weight, bias, x.shape[1:2], 1))
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel (axis 1) by the running statistics.
+
+    While `training` it uses those of the batch instead, and moves the running ones towards them by `momentum`.
+    """
+    x = _with_channels("batch_norm", input)
+    channels, axes = x.shape[1:2], (0, *range(2, x.ndim))
+    given = {"running_mean": running_mean, "running_var": running_var}
+    running = [weight_for("batch_norm", name, kept, x, channels) for name, kept in given.items() if kept is not None]
+    if len(running) != 2 and (running or not training):
+        raise ValueError("batch_norm: give both running_mean and running_var, or with training=True neither")
+    if not training:
+        mean, variance = (along(statistic, 1, x.ndim) for statistic in running)
+        return wrap(_affine("batch_norm", _scaled("batch_norm", x - mean, variance, eps), weight, bias, channels, 1))
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count == 1:
+        raise ValueError(
+            f"batch_norm: got shape {x.shape}, but training needs more than one value a channel; use a larger batch, "
+            "drop a last batch of one, or call model.eval() to predict"
+        )
+    centred, mean, variance = _moments(x, axes)
+    result = _affine("batch_norm", _scaled("batch_norm", centred, variance, eps), weight, bias, channels, 1)
+    if running and count != 0:
+        if not all(isinstance(kept, Tensor) for kept in given.values()):
+            raise TypeError("batch_norm: training updates running_mean and running_var in place; pass tensors")
+        with no_grad():
+            size, rate = size_value(count, x.dtype), node_of("batch_norm", momentum, x.dtype)
+            for kept, old, new in zip(given.values(), running, [mean, variance * (size / (size - 1))]):
+                assert kept is not None
+                mutate("batch_norm", kept, stop_gradient(old * (1 - rate) + reshape(new, channels) * rate))
+    return wrap(result)
+
+
+def normalize(input: Any, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
+    """Divide by the `p`-norm along `dim`, or by `eps` where that is larger."""
+    x = float_input("normalize", input)
+    axes = tuple(sorted(normalize_axes("normalize", dim, x.ndim)))
+    norm = read(vector_norm(wrap(x), axis=axes, keepdims=True, ord=p))
+    floor = number("normalize", eps, x.dtype)
+    return wrap(x / where(norm < floor, floor, norm))

@@ -1,0 +1,174 @@
+"""Pooling as a reduction of sliding windows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core.basics import reshape, where
+from gradkiln.core.dtypes import lowest
+from gradkiln.core.node import Node, constant
+from gradkiln.core.shapes import kept_shape
+from gradkiln.nn.arguments import along, average, float_input, per_axis, refuse, whole_number
+from gradkiln.nn.functional.convolution import Sizes, check_fit, sliding, spatial_input
+from gradkiln.nn.functional.padding import Widths, padded
+from gradkiln.primitives.indexing import gather
+from gradkiln.primitives.movement import move_axis
+from gradkiln.primitives.reductions import reduce_max, reduce_sum
+from gradkiln.primitives.windows import Window, take_windows
+
+
+def _layout(
+    function: str, x: Node, rank: int, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
+) -> tuple[list[Window], Widths]:
+    """The windows, and padding that with `ceil` also completes a last window that starts inside the input."""
+    windows = sliding(function, x, size, size if stride is None else stride, dilation, rank)
+    widths = []
+    for window, width in zip(windows, per_axis(function, "padding", padding, rank, 0)):
+        if 2 * width > window.size:
+            raise ValueError(f"{function}: got padding={padding}; it may be at most half of kernel_size={size}")
+        length = x.shape[window.axis]
+        extra = -(length + 2 * width - window.span) % window.step if ceil else 0
+        widths.append((width, width + extra if width + extra < window.span else width))
+    check_fit(function, x, windows, widths)
+    return windows, widths
+
+
+def max_pool(
+    rank: int,
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Tensor:
+    function = f"max_pool{rank}d"
+    refuse(function, "gk.max_with_index gives positions along an axis", return_indices=return_indices)
+    x = spatial_input(function, input, rank)
+    windows, widths = _layout(function, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    patches = take_windows(padded(function, x, widths, value=lowest(x.dtype)), windows)
+    return wrap(reduce_max(patches, range(x.ndim, patches.ndim), first=True))
+
+
+def average_pool(
+    rank: int,
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None = None,
+) -> Tensor:
+    function = f"avg_pool{rank}d"
+    x = spatial_input(function, wrap(float_input(function, input)), rank)
+    windows, widths = _layout(function, x, rank, kernel_size, stride, padding, 1, ceil_mode)
+    patches = take_windows(padded(function, x, widths), windows)
+    totals = reduce_sum(patches, range(x.ndim, patches.ndim))
+    if divisor_override is not None:
+        return wrap(totals / whole_number(function, "divisor_override", divisor_override))
+    if all(before == after and (count_include_pad or not before) for before, after in widths):
+        return wrap(totals / math.prod(window.size for window in windows))
+    counts = []
+    for window, (width, _) in zip(windows, widths):
+        margin = width if count_include_pad else 0  # What completes a last window never counts.
+        starts = np.arange(totals.shape[window.axis]) * window.step - width
+        counts.append(np.minimum(starts + window.size, x.shape[window.axis] + margin) - np.maximum(starts, -margin))
+    return wrap(totals / constant(functools.reduce(np.multiply.outer, counts).astype(x.dtype)))
+
+
+def _uneven_average(x: Node, axis: int, count: int) -> Node:
+    """Means over `count` bins that cover an axis. They differ in length and may overlap."""
+    bins, length = np.arange(count), x.shape[axis]
+    starts, ends = bins * length // count, -(-(bins + 1) * length // count)
+    positions = starts[:, None] + np.arange((ends - starts).max())
+    rows = gather(move_axis(x, axis, 0), [constant(np.minimum(positions, length - 1))])
+    inside = reshape(constant(positions < ends[:, None]), positions.shape + (1,) * (x.ndim - 1))
+    means = reduce_sum(where(inside, rows, 0), (1,)) / along(constant((ends - starts).astype(x.dtype)), 0, x.ndim)
+    return move_axis(means, 0, axis)
+
+
+def adaptive_average_pool(rank: int, input: Any, output_size: int | Sequence[int | None]) -> Tensor:
+    function = f"adaptive_avg_pool{rank}d"
+    x = spatial_input(function, wrap(float_input(function, input)), rank)
+    if 0 in x.shape[-rank:]:
+        raise ValueError(f"{function}: got shape {x.shape}, which has nothing to average; pass a longer input")
+    if isinstance(output_size, tuple | list) and len(output_size) == rank:
+        output_size = [length if size is None else size for size, length in zip(output_size, x.shape[-rank:])]
+    counts = dict(enumerate(per_axis(function, "output_size", output_size, rank), x.ndim - rank))
+    whole = tuple(axis for axis, count in counts.items() if count == 1)
+    x = reshape(average(x, whole), kept_shape(x.shape, whole)) if whole else x
+    for axis, count in counts.items():
+        if x.shape[axis] % count != 0:
+            x = _uneven_average(x, axis, count)
+        elif x.shape[axis] != count:
+            x = average(reshape(x, (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])), (axis + 1,))
+    return wrap(x)
+
+
+def max_pool1d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """The maximum of each window of (batch, channels, length). Of equal maxima the first gets the gradient."""
+    return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def max_pool2d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """The maximum of each window of (batch, channels, height, width). Of equal maxima the first gets the gradient."""
+    return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def avg_pool1d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of (batch, channels, length)."""
+    return average_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def avg_pool2d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of (batch, channels, height, width)."""
+    return average_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def adaptive_avg_pool1d(input: Any, output_size: Sizes) -> Tensor:
+    """Means over `output_size` bins that cover the last axis."""
+    return adaptive_average_pool(1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Tensor:
+    """Means over `output_size` bins that cover the last two axes. None keeps an axis as it is."""
+    return adaptive_average_pool(2, input, output_size)
