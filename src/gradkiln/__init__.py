@@ -10,7 +10,7 @@ from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
 from gradkiln.array.namespace import *  # noqa: F403
 from gradkiln.array.tensor import Tensor
 from gradkiln.staging.function import jit
-from gradkiln.transforms.control_flow import checkpoint, cond, scan, switch, while_loop
+from gradkiln.transforms.control_flow import checkpoint, cond, fori_loop, scan, switch, while_loop
 from gradkiln.transforms.differentiation import (
     grad,
     hessian,
@@ -32,6 +32,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "enable_grad",
+    "fori_loop",
     "grad",
     "hessian",
     "hvp",

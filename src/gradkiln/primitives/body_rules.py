@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gradkiln.core import derivatives
 from gradkiln.core.basics import or_zeros
 from gradkiln.core.body import Body, trace_body
-from gradkiln.core.node import IDENTITY, Node, Type, apply_symbolic, describe_type
+from gradkiln.core.node import IDENTITY, Node, Type, apply_symbolic, bodies_of, describe_type
 
 Item = TypeVar("Item")
 
@@ -45,8 +45,21 @@ def moving_outputs(body: Body, moving: Sequence[bool]) -> list[bool]:
     return [output in live for output in body.outputs]
 
 
+def require_repeatable(body: Body) -> None:
+    """Derivatives compute a body's outputs again, which must then be the same."""
+    for node in Body(body.inputs, body.outputs).steps:
+        if node.primitive.effectful:
+            raise TypeError(
+                f"{node.primitive.name}: the derivative of the loop, branch or compiled function around it would have "
+                "to call it again; call it outside and pass the result in, or use gk.pure_callback"
+            )
+        for inner in bodies_of(node):
+            require_repeatable(inner)
+
+
 def call_afresh(body: Body, inputs: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     """Recompute a body silently on new nodes, by which it can be differentiated even if two inputs are one."""
+    require_repeatable(body)
     sources = [apply_symbolic(IDENTITY, (node,)) for node in inputs]
     return sources, body.pure()(*sources)
 

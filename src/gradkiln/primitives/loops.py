@@ -17,7 +17,15 @@ from gradkiln.core.dtypes import bool_
 from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.traversal import dependents, ordered
-from gradkiln.primitives.body_rules import check_operands, moving_outputs, pick, present, spread, tangents_of
+from gradkiln.primitives.body_rules import (
+    check_operands,
+    moving_outputs,
+    pick,
+    present,
+    require_repeatable,
+    spread,
+    tangents_of,
+)
 from gradkiln.primitives.movement import SLICE, move_axis
 
 Item = TypeVar("Item")
@@ -148,7 +156,8 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
     carry_seeds = [placeholder(*carry.type) for carry in pick(carries, carry_moves)]
     slice_seeds = [placeholder(*output.type) for output in pick(body.outputs[loop.carries :], slice_seeded)]
     sources = pick(body.inputs, moving)
-    with setting(effects=[], detaching=False):
+    effects: list[Node] = []  # Of the derivative itself: a user's rule may print, and a debugging mode adds checks.
+    with setting(effects=effects, detaching=False):
         found = derivatives.vjp(pick(body.outputs, carry_moves + slice_seeded), carry_seeds + slice_seeds, sources)
         outputs = [total if part is None else total + part for total, part in zip(totals, found)]
         outputs += [or_zeros(part, *source.type) for part, source in zip(found[len(totals) :], sources[len(totals) :])]
@@ -160,14 +169,13 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
     def is_saved(step: Node) -> bool:
         return step in savable or (step.primitive is RESULT and step.inputs[0] in calls)
 
-    saved = [
-        step for step in ordered(outputs, lambda step: step.value is None and not is_saved(step)) if is_saved(step)
-    ]
+    saved = list(filter(is_saved, ordered(outputs + effects, lambda step: step.value is None and not is_saved(step))))
     stacking = replace(loop, body=Body(body.inputs, [*body.outputs[: loop.carries], *saved]))
+    require_repeatable(stacking.body)
     stacks = _without_effects(stacking, node)(*node.inputs)[loop.carries :] if saved else []
 
     backward = Scan(
-        cut(constants + totals + carry_seeds + slices + saved + slice_seeds, outputs),
+        cut(constants + totals + carry_seeds + slices + saved + slice_seeds, outputs, effects),
         loop.length,
         not loop.reverse,
         loop.constants,

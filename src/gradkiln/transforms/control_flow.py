@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gradkiln.array import tree
 from gradkiln.array.operands import is_weak, node_of
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import cast, reshape
-from gradkiln.core.body import Body
+from gradkiln.core.body import Body, trace_body
+from gradkiln.core.dim import is_negative
 from gradkiln.core.dtypes import bool_, int64, uint64
 from gradkiln.core.node import Node, describe_type, placeholder
 from gradkiln.core.shapes import as_shape
@@ -26,6 +28,10 @@ def _settle_weak(name: str, traced: Traced, position: int, like: Node) -> None:
     number = traced.weak[position]
     if number is not None and (like.dtype.kind == "f" or not isinstance(number, float)):
         traced.outputs[position] = node_of(name, number, like.dtype)
+
+
+def _widens(number: Node, returned: Node) -> bool:
+    return number.dtype != returned.dtype and (number.dtype.kind != "f" or returned.dtype.kind == "f")
 
 
 def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> tuple[Traced, list[Node], Any]:
@@ -48,7 +54,7 @@ def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> 
         traced = trace(name, flat_step, [node.type for node in carries] + list(others))
         for position, carry in enumerate(carries):
             _settle_weak(name, traced, position, carry)
-        changed = {position for position in undecided if traced.outputs[position].dtype != carries[position].dtype}
+        changed = {position for position in undecided if _widens(carries[position], traced.outputs[position])}
         if not changed:
             break
         undecided -= changed
@@ -120,15 +126,6 @@ def while_loop(condition: Function, body: Function, init: Any, max_steps: int | 
     def test(carry: Any) -> Tensor:
         return wrap(cast(_single("while_loop", "condition", condition(carry), "biu"), bool_))
 
-    if max_steps is not None:
-
-        def bounded(carry: Any, _: None) -> Any:
-            return _switch("while_loop", test(carry), [lambda same: same, body], (carry,)), None
-
-        # The types that Python numbers in `init` settle to must be known before two branches can agree on them.
-        _, carries, structure = _trace_loop("while_loop", lambda carry: (body(carry), None), init, [])
-        return _scan("while_loop", bounded, rebuild(structure, carries), None, max_steps, False)[0]
-
     def step(carry: Any) -> Any:
         carry = body(carry)
         return carry, test(tree.map_leaves(lambda leaf: wrap(node_of("while_loop", leaf)), carry))
@@ -139,9 +136,57 @@ def while_loop(condition: Function, body: Function, init: Any, max_steps: int | 
     inner, fixed = closure.body(traced), len(closure.constants)
     inputs = [*inner.inputs[:fixed], placeholder((), bool_), *inner.inputs[fixed:]]
     flagged = Body(inputs, [inner.outputs[-1], *inner.outputs[:-1]], inner.effects)
-    return rebuild(
-        structure, closure.finish(loops.while_loop(flagged, closure.constants, [running, *closure.state, *carries])[1:])
+    operands = closure.constants, [running, *closure.state, *carries]
+    if max_steps is None:
+        results = loops.while_loop(flagged, *operands)
+    else:
+        results = _bounded(flagged, *operands, *as_shape("while_loop: max_steps", max_steps))
+    return rebuild(structure, closure.finish(results[1:]))
+
+
+def _bounded(body: Body, constants: list[Node], carries: list[Node], length: Any) -> list[Node]:
+    """A `while` as a scan, whose steps do nothing once the first carry is false."""
+    fixed = len(constants)
+    idle = trace_body(body.input_types, lambda *inputs: inputs[fixed:])
+    step = trace_body(
+        body.input_types, lambda *inputs: branches.switch(cast(inputs[fixed], int64), [idle, body], inputs)
     )
+    return loops.Scan(step, length, False, fixed, len(carries))(*constants, *carries)
+
+
+def fori_loop(lower: Any, upper: Any, body: Function, init: Any) -> Any:
+    """Run `carry = body(i, carry)` for `lower <= i < upper`. Reverse mode needs bounds that are Python integers."""
+    if isinstance(lower, Tensor) or isinstance(upper, Tensor):
+        first, stop = (wrap(cast(_single("fori_loop", "bound", bound, "iu"), int64)) for bound in (lower, upper))
+        return while_loop(lambda pair: pair[0] < stop, lambda pair: (pair[0] + 1, body(*pair)), (first, init))[1]
+    length = upper - lower
+    length = 0 if is_negative(length) else length
+    return _scan("fori_loop", lambda pair, _: ((pair[0] + 1, body(*pair)), None), (lower, init), None, length, False)[
+        0
+    ][1]
+
+
+def _leading(traces: Sequence[Traced], position: int) -> Node:
+    """The result whose type the Python numbers in other branches take."""
+    typed = [traced.outputs[position] for traced in traces if traced.weak[position] is None]
+    return max(typed or [traced.outputs[position] for traced in traces], key=lambda output: output.dtype.kind == "f")
+
+
+def _take_branch(name: str, index: int, functions: Sequence[Function], operands: Any) -> Any:
+    """Call one branch in Python. The others are traced only if a number among its results needs their type."""
+    leaves, structure = tree.flatten(functions[index](*operands))
+    if all(isinstance(leaf, Tensor) or not is_weak(leaf) for leaf in leaves):
+        return rebuild(structure, [node_of(name, leaf) for leaf in leaves])
+    own = trace(name, lambda: structure.unflatten(leaves), [])
+    traces = [own]
+    for function in [*functions[:index], *functions[index + 1 :]]:
+        with suppress(Exception):  # A branch that is not taken raises nothing.
+            traces.append(trace(name, functools.partial(function, *operands), []))
+    traces = [traced for traced in traces if traced.structure == structure]
+    for position in range(len(leaves)):
+        _settle_weak(name, own, position, _leading(traces, position))
+    parts = zip(leaves, own.outputs, own.weak)
+    return rebuild(structure, [node_of(name, leaf) if number is None else node for leaf, node, number in parts])
 
 
 def _switch(name: str, index: Any, functions: Sequence[Function], operands: Any) -> Any:
@@ -149,8 +194,7 @@ def _switch(name: str, index: Any, functions: Sequence[Function], operands: Any)
     node = cast(minimum(node, len(functions)) if node.dtype == uint64 else node, int64)
     operands = with_tensors(name, operands)
     if node.value is not None:
-        result = functions[min(max(int(node.value), 0), len(functions) - 1)](*operands)
-        return tree.map_leaves(lambda leaf: wrap(node_of(name, leaf)), result)
+        return _take_branch(name, min(max(int(node.value), 0), len(functions) - 1), functions, operands)
     traces = [trace(name, functools.partial(function, *operands), []) for function in functions]
     first = traces[0]
     if any(traced.structure != first.structure for traced in traces):
@@ -158,10 +202,7 @@ def _switch(name: str, index: Any, functions: Sequence[Function], operands: Any)
             f"{name}: the branches return {[traced.structure for traced in traces]}; make the structures equal"
         )
     for position, leaf_name in enumerate(tree.leaf_names(first.structure, "result")):
-        typed = [traced.outputs[position] for traced in traces if traced.weak[position] is None]
-        like = max(
-            typed or [traced.outputs[position] for traced in traces], key=lambda output: output.dtype.kind == "f"
-        )
+        like = _leading(traces, position)
         for traced in traces:
             _settle_weak(name, traced, position, like)
         if any(traced.outputs[position].type != like.type for traced in traces):

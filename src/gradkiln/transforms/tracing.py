@@ -25,7 +25,7 @@ class Traced:
     outputs: list[Node]
     structure: Any
     weak: list[Any]  # For each output, the Python number that it was, or None.
-    borrowed: list[Node]  # Older nodes reached without a tensor, as through the function that `vjp` returns.
+    borrowed: list[Node]  # Older or differentiable values reached without a tensor, as through `vjp`'s pullback.
 
 
 def trace(name: str, function: Callable[..., Any], types: Iterable[Type], *, lanes: Any = None) -> Traced:
@@ -42,7 +42,7 @@ def trace(name: str, function: Callable[..., Any], types: Iterable[Type], *, lan
     nodes = ordered(
         [*outputs, *scope.written.values(), *scope.effects], lambda node: node.value is None and node.serial > start
     )
-    borrowed = [node for node in nodes if node.serial < start and (node.value is None or node.tracked)]
+    borrowed = [node for node in nodes if (node.serial < start if node.value is None else node.tracked)]
     weak = [leaf if is_weak(leaf) and not isinstance(leaf, Tensor) else None for leaf in leaves]
     return Traced(scope, inputs, outputs, structure, weak, borrowed)
 
