@@ -7,6 +7,9 @@ from operations.records import uniform
 
 import gradkiln as gk
 from gradkiln import linalg
+from gradkiln.core.node import constant
+from gradkiln.primitives.determinants import DET, SLOGDET
+from gradkiln.primitives.linear_algebra import SOLVE
 
 staged = pytest.mark.parametrize("stage", [lambda function: function, gk.jit], ids=["eager", "compiled"])
 
@@ -50,7 +53,7 @@ def test_derivatives_of_det_are_right_at_every_rank(stage):
 @staged
 def test_a_bad_matrix_gives_nan_and_spares_the_rest(stage):
     good = np.array([[4.0, 1], [1, 3]])
-    stack = np.stack([good, [[1, 0], [0, 0]], np.full((2, 2), np.nan), good])
+    stack = np.stack([good, [[1, 0], [0, 0]], [[0, np.nan], [0, 1]], good])
 
     def run(a):
         refusing = linalg.inv(a), linalg.solve(a, a), linalg.solve_triangular(a, a), linalg.cholesky(a)
@@ -141,6 +144,14 @@ def test_backward_reaches_through_factorisations_twice():
     close(gradient.detach(), 2 * a.detach())
     gradient.sum().backward()
     close(a.grad, np.full((3, 3), 2))
+
+
+def test_decomposed_graphs_also_run_on_numpy():
+    a, b = np.stack([uniform(5, 5), uniform(5, 5, seed=1), np.ones((5, 5))]), uniform(3, 5, 2)
+    for transpose in (False, True):
+        close(SOLVE.decompose(constant(a), constant(b), transpose).value, SOLVE.evaluate(a, b, transpose))
+    for primitive in (DET, SLOGDET):
+        close(primitive.decompose(constant(a)).value, primitive.evaluate(a))
 
 
 def test_integers_are_converted_where_floats_are_needed():

@@ -123,15 +123,29 @@ def test_compiled_calls_give_the_eager_stream():
 
 
 @pytest.mark.parametrize("stage", [lambda function: function, gk.jit])
-def test_steps_and_examples_take_consecutive_stretches(stage):
+def test_steps_and_examples_share_out_the_stream(stage):
     rng = default_rng(6)
 
     def draw():
         _, steps = gk.scan(lambda carry, _: (carry, rng.random(2)), 0.0, None, length=3)
-        return steps, gk.vmap(gk.vmap(lambda _: rng.random(2)))(gk.zeros((3, 4))), rng.random(1)
+        return steps, gk.vmap(gk.vmap(lambda _: rng.random(2)))(gk.zeros((3, 4))).T, rng.random(1)
 
     drawn = np.concatenate([np.ravel(part) for part in stage(draw)()])
     assert drawn.tolist() == default_rng(6).random(31).tolist()
+
+
+@pytest.mark.parametrize("stage", [lambda function: function, gk.jit])
+def test_examples_that_draw_unequally_share_no_numbers(stage):
+    rng = default_rng(9)
+
+    def example(count):
+        first = gk.cond(count > 1, lambda: rng.random(4), lambda: gk.concat([rng.random(1), rng.random(3)]))
+        _, last = gk.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, rng.random(2)), (count, rng.random(2)))
+        return gk.concat([first, last, rng.random(3)])
+
+    run = stage(gk.vmap(gk.vmap(example)))
+    drawn = np.ravel([run(np.array([[0, 3, 1], [2, 0, 5]])) for _ in range(2)])
+    assert len(set(drawn)) == len(drawn)
 
 
 def test_mapping_over_seeds_gives_each_its_stream():

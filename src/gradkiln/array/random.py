@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.array.operands import eagerly, is_weak, node_of, promoted
-from gradkiln.array.scope import lanes
+from gradkiln.array.scope import Counter, lanes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Tensor, assign, mutate, read, value_of, wrap
 from gradkiln.core import dtypes
@@ -109,7 +109,7 @@ class Generator(Stateful):
 
     def __init__(self, seed: Any = None) -> None:
         self.key = wrap(_key_of("Generator", seed))
-        self.counter = wrap(scalar(0, uint64))
+        self.counter = wrap(scalar(0, uint64), Counter)
         self._private_lanes = len(lanes())  # Made inside `vmap`, it belongs to one example.
 
     def seed(self, seed: Any = None) -> None:
@@ -135,16 +135,19 @@ class Generator(Stateful):
         assign(self.counter, counter)
 
     def _words(self, shape: Shape) -> Node:
-        """The next words of the stream. The examples of a `vmap` take consecutive stretches."""
+        """The next words of the stream.
+
+        The examples of a `vmap` take turns, word by word, and so share none even if some draw more than others.
+        """
         count = math.prod(shape)
         start = counter = read(self.counter)
-        total = count
-        for lane, size in reversed(lanes()[self._private_lanes :]):
-            start = start + cast(read(lane), uint64) * size_value(total, uint64)
-            total = total * size
-        assign(self.counter, counter + size_value(total, uint64))
+        stride = 1
+        for lane, size in lanes()[self._private_lanes :]:
+            start = start + cast(read(lane), uint64) * size_value(stride, uint64)
+            stride = stride * size
+        assign(self.counter, counter + size_value(count * stride, uint64))
         first = read(self.key) + (start + 1) * _GAMMA
-        return _mix(reshape(iota(count, uint64), shape) * _GAMMA + first)
+        return _mix(reshape(iota(count, uint64), shape) * (size_value(stride, uint64) * _GAMMA) + first)
 
     def _uniform(self, shape: Shape, dtype: DType) -> Node:
         return _unit_interval(self._words(shape), dtype)

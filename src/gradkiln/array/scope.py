@@ -111,6 +111,10 @@ def attributes(owner: Any) -> dict[str, Any]:
     return object.__getattribute__(owner, "__dict__")
 
 
+class Counter(Tensor):
+    """How much of a stream has been used. Where the examples of a `vmap` disagree, the largest count holds."""
+
+
 def lanes() -> list[tuple[Tensor, Any]]:
     """For each `vmap` around this point, outermost first: the example's number (int64), and how many there are."""
     found, scope = [], context.scope

@@ -18,7 +18,7 @@ from gradkiln.primitives.arithmetic import absolute, sign
 from gradkiln.primitives.cumulative import products_of_others, running_product
 from gradkiln.primitives.definition import batch_all, define_composite
 from gradkiln.primitives.linear_algebra import inverse, lu, solve
-from gradkiln.primitives.logic import equal
+from gradkiln.primitives.logic import equal, isnan
 from gradkiln.primitives.matrices import (
     as_column,
     columns,
@@ -38,6 +38,17 @@ def _row_product(first: Node, x: Node) -> Node:
     return columns(running_product(concatenate([as_column(first), x], x.ndim - 1)), x.shape[-1], 1)
 
 
+def _parity_and_pivots(a: Node) -> tuple[Node, Node]:
+    factors, _, parity = lu(a)
+    # A zero pivot ends the elimination of its column, which could leave a NaN unseen.
+    unseen = reduce_sum(where(isnan(a), a, 0), [a.ndim - 1])
+    return parity, diagonal(factors) + unseen
+
+
+def _keeping_nan(a: np.ndarray, result: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(a).any((-2, -1)), np.nan, result)
+
+
 def _sign_and_logarithm(parity: Node, pivots: Node) -> tuple[Node, Node]:
     signs = _row_product(parity, sign(pivots)) + 0  # Adding 0 turns -0 into 0.
     return signs, as_column(reduce_sum(log(absolute(pivots)), [pivots.ndim - 1]))
@@ -50,8 +61,7 @@ def slogdet(a: Node) -> tuple[Node, Node]:
 
 
 def _decompose_slogdet(a: Node) -> Node:
-    factors, _, parity = lu(a)
-    return concatenate(_sign_and_logarithm(parity, diagonal(factors)), parity.ndim)
+    return concatenate(_sign_and_logarithm(*_parity_and_pivots(a)), a.ndim - 2)
 
 
 def _slogdet_jvp(node: Node, tangents: Sequence[Node]) -> Node:
@@ -61,6 +71,7 @@ def _slogdet_jvp(node: Node, tangents: Sequence[Node]) -> Node:
 
 def _evaluate_slogdet(a: np.ndarray) -> np.ndarray:
     signs, logarithm = np.linalg.slogdet(a)
+    logarithm = _keeping_nan(a, logarithm)
     return np.stack([np.where(np.isnan(logarithm), logarithm, signs), logarithm], -1)
 
 
@@ -81,8 +92,7 @@ def det(a: Node) -> Node:
 
 
 def _decompose_det(a: Node) -> Node:
-    factors, _, parity = lu(a)
-    pivots = diagonal(factors)
+    parity, pivots = _parity_and_pivots(a)
     direct = _row_product(parity, pivots)
     signs, logarithm = _sign_and_logarithm(parity, pivots)
     # The product may overflow or vanish on the way to a value that fits.
@@ -93,7 +103,7 @@ def _decompose_det(a: Node) -> Node:
 DET = Primitive(
     "det",
     lambda a: (a.shape[:-2], a.dtype),
-    np.linalg.det,
+    lambda a: _keeping_nan(a, np.linalg.det(a)),
     vjp=lambda node, cotangent, position: as_column(as_column(cotangent)) * _cofactors(node.inputs[0]),
     jvp=lambda node, tangents: reduce_sum(_cofactors(node.inputs[0]) * tangents[0], [node.ndim, node.ndim + 1]),
     batch=batch_all("det"),

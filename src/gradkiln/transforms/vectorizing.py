@@ -8,10 +8,13 @@ from typing import Any
 
 from gradkiln.array import tree
 from gradkiln.array.operands import node_of
+from gradkiln.array.scope import Counter
 from gradkiln.array.tensor import wrap
+from gradkiln.core.basics import reshape
 from gradkiln.core.batching import batch, example_type, with_batch
 from gradkiln.core.shapes import normalize_axis
-from gradkiln.primitives.movement import iota, move_axis
+from gradkiln.primitives.movement import concatenate, iota, move_axis
+from gradkiln.primitives.reductions import reduce_max
 from gradkiln.transforms.tracing import Closure, trace, with_tensors
 
 
@@ -67,6 +70,10 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         shared = closure.constants + closure.state
         flags = [False] * len(shared) + [True] * (len(nodes) + 1)
         results, batched = batch(closure.body(traced), [*shared, *nodes, iota(sizes[0])], flags, sizes[0])
+        for position, tensor in enumerate(closure.changed):
+            if type(tensor) is Counter and batched[position]:
+                counts = concatenate([reshape(closure.state[position], (1,)), results[position]], 0)  # Never empty.
+                results[position], batched[position] = reduce_max(counts, [0]), False
         if any(batched[: len(closure.state)]):
             raise ValueError(
                 "vmap: the function writes a different value for each example into one tensor from outside, as batch "

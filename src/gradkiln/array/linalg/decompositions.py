@@ -14,8 +14,9 @@ from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.primitives import factorizations, linear_algebra
-from gradkiln.primitives.arithmetic import absolute
+from gradkiln.primitives.arithmetic import absolute, maximum
 from gradkiln.primitives.matrices import as_column, columns, on_diagonal, transposed, triangle
+from gradkiln.primitives.movement import size_value
 from gradkiln.primitives.reductions import reduce_sum
 
 
@@ -85,7 +86,10 @@ def svdvals(x: Any, /) -> Tensor:
 
 
 def _tolerance(function: str, x: Node, rtol: Any) -> Node:
-    tolerance = node_of(function, max(x.shape[-2:]) * np.finfo(x.dtype).eps if rtol is None else rtol, x.dtype)
+    if rtol is None:
+        tolerance = maximum(*[size_value(size, x.dtype) for size in x.shape[-2:]]) * np.finfo(x.dtype).eps
+    else:
+        tolerance = node_of(function, rtol, x.dtype)
     return broadcast_to(tolerance, broadcast_shapes(function, x.shape[:-2], tolerance.shape))
 
 

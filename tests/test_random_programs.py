@@ -1,0 +1,186 @@
+"""Random programs: compiled equals eager, and derivatives equal finite differences.
+
+GRADKILN_RANDOM_PROGRAMS sets how many are run by default, and `-m slow` runs 5,000.
+
+No tolerance is tuned to a program. Each is run again with every intermediate value disturbed by `NOISE` roundings,
+and may differ from its compiled form by a small multiple of what that does. A program on which this allowance would
+be wide (it sits on a jump or a kink, or is ill conditioned) could show nothing, and gives way to the next of its seed.
+"""
+
+import itertools
+import os
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from random_programs import Program, draw, generate
+
+import gradkiln as gk
+
+COUNT = int(os.environ.get("GRADKILN_RANDOM_PROGRAMS", 150))
+GROUP = 25  # Programs to a compiled function.
+NOISE = 16
+MARGIN = 4
+STEP = 1e-6
+
+
+class Case(NamedTuple):
+    program: Program
+    function: object
+    arguments: list
+    expected: list
+    allowances: list
+    slopes: list
+    slope_allowances: list
+
+
+def is_float(x):
+    return x.dtype.kind == "f"
+
+
+def peak(x):
+    return float(np.abs(np.asarray(x, np.float64)).max(initial=0))
+
+
+def directions(values):
+    return [draw(x.shape, x.dtype, 1000 + position) for position, x in enumerate(values)]
+
+
+def by_floats(function, arguments):
+    """The function from float arguments to float results, with all results beside them; and those arguments."""
+    everything = []
+
+    def partial(floats):
+        remaining = iter(floats)
+        everything[:] = function(*[gk.asarray(next(remaining) if is_float(x) else x) for x in arguments])
+        return list(filter(is_float, everything))
+
+    return partial, list(filter(is_float, arguments)), everything
+
+
+def with_derivative(function, mode):
+    def run(arguments):
+        partial, point, everything = by_floats(function, arguments)
+        if mode == "forward":
+            return gk.jvp(partial, (point,), (directions(point),))[1] + everything
+        if mode == "reverse":
+            results, pull_back = gk.vjp(partial, point)
+            return pull_back(directions(results))[0] + everything
+        partial(point)
+        return everything
+
+    return run
+
+
+def disturbance(size, seed):
+    generator = np.random.default_rng(seed)
+
+    def rounded(x):
+        signs = generator.choice([-1, 1], x.shape)
+        return x * np.asarray(1 + size * signs * generator.uniform(0.5, 1.5, x.shape), x.dtype)
+
+    return rounded
+
+
+def rounding_allowances(program, expected, mode, eps, **settings):
+    """For each result, how far rounding may move it. Opposite disturbances cross any jump that is this near."""
+    spreads = [0.0] * len(expected)
+    for seed, sign in itertools.product(range(2), (1, -1)):
+        rounded = disturbance(sign * NOISE * eps, seed)
+        function, arguments = program.load(rounded=rounded, **settings)
+        found = with_derivative(function, mode)([rounded(x) if is_float(x) else x for x in arguments])
+        for position, (ours, theirs) in enumerate(zip(map(np.asarray, found), map(np.asarray, expected))):
+            spreads[position] = max(peak(ours - theirs if is_float(ours) else ours != theirs), spreads[position])
+    return [MARGIN * (spread + is_float(x) * NOISE * eps * (1 + peak(x))) for spread, x in zip(spreads, expected)]
+
+
+def finite_differences(program):
+    """Slopes of the float results along one direction, all in float64, and bounds on their errors."""
+    partial, point, _ = by_floats(*program.load(single="float64"))
+    tangents = directions(point)
+    values = {
+        steps: [np.asarray(y) for y in partial([np.asarray(x + steps * STEP * t) for x, t in zip(point, tangents)])]
+        for steps in range(-2, 3)
+    }
+    slopes, allowances = [], []
+    for far_below, below, centre, above, far_above in zip(*values.values()):
+        slopes.append((above - below) / (2 * STEP))
+        # Third and fourth differences bound truncation and rounding alike, and a kink within reach shows in one.
+        third = far_above - 2 * above + 2 * below - far_below
+        fourth = far_above - 4 * above + 6 * centre - 4 * below + far_below
+        floor = NOISE * np.finfo(np.float64).eps * (1 + peak(centre))
+        allowances.append(MARGIN * (peak(third) + peak(fourth) + floor) / STEP)
+    return slopes, allowances
+
+
+def prepare(seed):
+    for attempt in range(10):
+        program = generate((seed, attempt))
+        function, arguments = program.load()
+        function = with_derivative(function, program.mode)
+        expected = function(arguments)
+        eps = float(np.finfo(np.float32 if "single" in program.source else np.float64).eps)
+        allowances = rounding_allowances(program, expected, program.mode, eps)
+        slopes, slope_allowances = finite_differences(program)
+        widest = [is_float(x) * eps**0.4 * (1 + peak(x)) for x in expected] + [1e-5 * (1 + peak(x)) for x in slopes]
+        if all(allowed <= limit for allowed, limit in zip(allowances + slope_allowances, widest)):
+            return Case(program, function, arguments, expected, allowances, slopes, slope_allowances)
+    raise AssertionError(f"ten programs in a row were too sensitive to test; the last:\n{program.source}")
+
+
+def describe(program):
+    return f"program {program.seed}, with derivative {program.mode}:\n{program.source}"
+
+
+def check_derivative(case):
+    partial, point, _ = by_floats(*case.program.load(single="float64"))
+    tangents = directions(point)
+    for found, slope, allowed in zip(gk.jvp(partial, (point,), (tangents,))[1], case.slopes, case.slope_allowances):
+        assert peak(found.numpy() - slope) <= allowed, f"forward mode is wrong in {describe(case.program)}"
+    if case.program.mode == "reverse":
+        weights = directions(case.slopes)
+        (gradients,) = gk.vjp(partial, point)[1](weights)
+        found = sum(np.vdot(gradient.numpy(), tangent) for gradient, tangent in zip(gradients, tangents))
+        allowed = sum(np.linalg.norm(weight) * allowed for weight, allowed in zip(weights, case.slope_allowances))
+        expected = sum(map(np.vdot, weights, case.slopes))
+        assert abs(found - expected) <= allowed, f"reverse mode is wrong in {describe(case.program)}"
+
+
+def check_compiled(cases):
+    compiled = gk.jit(lambda arguments: [case.function(own) for case, own in zip(cases, arguments)])
+    for _ in range(2):  # The second call finds the arena as the first left it.
+        for case, results in zip(cases, compiled([case.arguments for case in cases]), strict=True):
+            for position, (found, expected) in enumerate(zip(results, case.expected, strict=True)):
+                message = f"result {position} of {describe(case.program)}"
+                assert (found.shape, found.dtype) == (expected.shape, expected.dtype), message
+                if is_float(found):
+                    np.testing.assert_allclose(found, expected, 0, case.allowances[position], err_msg=message)
+                else:
+                    np.testing.assert_array_equal(found, expected, err_msg=message)
+
+
+def check_programs(seeds):
+    cases = list(map(prepare, seeds))
+    for case in cases:
+        check_derivative(case)
+    try:
+        check_compiled(cases)
+    except Exception:
+        for case in cases:  # Name the one program at fault, if it also fails alone.
+            try:
+                check_compiled([case])
+            except Exception as error:
+                error.add_note(f"In {describe(case.program)}")
+                raise error from None
+        raise
+
+
+@pytest.mark.parametrize("first", range(0, COUNT, GROUP))
+def test_random_programs(first):
+    check_programs(range(first, min(first + GROUP, COUNT)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 5000, GROUP))
+def test_five_thousand_random_programs(first):
+    check_programs(range(first, first + GROUP))
