@@ -19,7 +19,6 @@ from gradkiln.primitives.arithmetic import absolute, maximum
 from gradkiln.primitives.transcendental import sqrt
 
 _SMALLEST_NORMAL = {dtype: scalar(np.finfo(dtype).smallest_normal, dtype) for dtype in (float32, float64)}
-_ZERO = {dtype: scalar(0, dtype) for dtype in (float32, float64)}
 
 
 def _count_step(state: State) -> Number:
@@ -43,13 +42,14 @@ def _moment(state: State, name: str, value: Node) -> Node:
 def _keep(state: State, name: str, moment: Node, *, signed: bool = True) -> Node:
     """Store a moment. One that decays would become subnormal, which processors handle many times slower."""
     size = absolute(moment) if signed else moment
-    moment = where(size < _SMALLEST_NORMAL[moment.dtype], _ZERO[moment.dtype], moment)
+    moment = where(size < _SMALLEST_NORMAL[moment.dtype], as_node(0.0, moment.dtype), moment)
     assign(state[name], moment)
     return moment
 
 
 def _average(state: State, name: str, sample: Node, decay: float, *, signed: bool = True) -> Node:
-    return _keep(state, name, _moment(state, name, sample) * decay + sample * (1 - decay), signed=signed)
+    kept, added = as_node(decay, sample.dtype), as_node(1 - decay, sample.dtype)
+    return _keep(state, name, _moment(state, name, sample) * kept + sample * added, signed=signed)
 
 
 def _slope(value: Node, gradient: Tensor, group: ParamGroup, weight_decay: float) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,12 @@ def number_in(cell: Any) -> Number:
     return node if node.value is None else node.value.item()
 
 
+# Every parameter of an eager step needs the same few numbers.
+_constant = functools.lru_cache(maxsize=64)(scalar)
+
+
 def as_node(number: Number, dtype: DType = float64) -> Node:
-    return cast(number, dtype) if isinstance(number, Node) else scalar(number, dtype)
+    return cast(number, dtype) if isinstance(number, Node) else _constant(number, dtype)
 
 
 def single_number(function: str, value: Any) -> Node:
