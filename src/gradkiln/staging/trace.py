@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -274,7 +274,7 @@ def aliased_tensors(trace: Trace, arguments: Arguments, tensors: list[Tensor]) -
     written.update(trace.gradients_after)
     changed = (arguments.leaves[position] for position in [*trace.argument_writes, *trace.argument_gradients])
     written.update(leaf for leaf in changed if isinstance(leaf, Tensor))
-    uses = Counter(tensors + arguments.tensors())
+    uses = collections.Counter(tensors + arguments.tensors())
     return {tensor for tensor in written if uses[tensor] > 1}
 
 
