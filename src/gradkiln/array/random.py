@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.array.operands import eagerly, is_weak, node_of, promoted
-from gradkiln.array.scope import Counter, lanes
+from gradkiln.array.scope import StreamPosition, lanes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Tensor, assign, mutate, read, value_of, wrap
 from gradkiln.core import dtypes
@@ -109,7 +109,7 @@ class Generator(Stateful):
 
     def __init__(self, seed: Any = None) -> None:
         self.key = wrap(_key_of("Generator", seed))
-        self.counter = wrap(scalar(0, uint64), Counter)
+        self.counter = wrap(scalar(0, uint64), StreamPosition)
         self._private_lanes = len(lanes())  # Made inside `vmap`, it belongs to one example.
 
     def seed(self, seed: Any = None) -> None:

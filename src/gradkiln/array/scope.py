@@ -111,7 +111,7 @@ def attributes(owner: Any) -> dict[str, Any]:
     return object.__getattribute__(owner, "__dict__")
 
 
-class Counter(Tensor):
+class StreamPosition(Tensor):
     """How much of a stream has been used. Where the examples of a `vmap` disagree, the largest count holds."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradkiln.array import tree
 from gradkiln.array.operands import Scalar
-from gradkiln.array.scope import ABSENT, Counter, Scope, attributes
+from gradkiln.array.scope import ABSENT, Scope, StreamPosition, attributes
 from gradkiln.array.stateful import watching_attributes
 from gradkiln.array.tensor import Parameter, Tensor, is_leaf, own_grad, read, read_in, wrap
 from gradkiln.core.basics import zeros
@@ -132,7 +132,7 @@ class _JitScope(Scope):
 
     def _is_replaceable(self, value: Any) -> bool:
         """Whether any other tensor of its type could take this one's place in the attribute."""
-        if not isinstance(value, Tensor) or isinstance(value, Parameter | Scalar | Counter) or value in self.pinned:
+        if not isinstance(value, Tensor) or isinstance(value, Parameter | Scalar | StreamPosition) or value in self.pinned:
             return False
         return value._scope is None and not read_in(None, value).tracked
 

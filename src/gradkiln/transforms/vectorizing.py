@@ -8,7 +8,7 @@ from typing import Any
 
 from gradkiln.array import tree
 from gradkiln.array.operands import node_of
-from gradkiln.array.scope import Counter
+from gradkiln.array.scope import StreamPosition
 from gradkiln.array.tensor import wrap
 from gradkiln.core.basics import reshape
 from gradkiln.core.batching import batch, example_type, with_batch
@@ -71,7 +71,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         flags = [False] * len(shared) + [True] * (len(nodes) + 1)
         results, batched = batch(closure.body(traced), [*shared, *nodes, iota(sizes[0])], flags, sizes[0])
         for position, tensor in enumerate(closure.changed):
-            if type(tensor) is Counter and batched[position]:
+            if type(tensor) is StreamPosition and batched[position]:
                 counts = concatenate([reshape(closure.state[position], (1,)), results[position]], 0)  # Never empty.
                 results[position], batched[position] = reduce_max(counts, [0]), False
         if any(batched[: len(closure.state)]):
