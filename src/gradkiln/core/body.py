@@ -137,7 +137,7 @@ def rewrite(body: Body, inputs: Iterable[Any], rule: Callable[[Node, tuple[Any, 
     A rule may replace a node with many results by the list of them.
     """
     replaced: dict[Node, Any] = dict(zip(body.inputs, inputs, strict=True))
-    with setting(origin=None):
+    with setting(origin=None, observer=None):  # The observer saw these operations when they were traced.
         for node in body.steps:
             context.origin = node
             operands = tuple([replaced.get(operand, operand) for operand in node.inputs])

@@ -27,6 +27,7 @@ class Context(threading.local):
         self.scope: Any = None  # The innermost `array.scope.Scope`.
         self.origin: Node | None = None  # The node that a rule is rewriting; new nodes take its source line.
         self.observer: Callable[[Node, tuple[Node, ...]], None] | None = None  # Sees each new node and its inputs.
+        self.selected: Node | None = None  # For the observer: where the cotangent being computed counts.
 
 
 context = Context()

@@ -121,7 +121,11 @@ def _pull_back_elementwise(node: Node, cotangent: Any, position: int) -> Node | 
     if partial is None:
         return None
     value, mask = cotangent if type(cotangent) is Masked else (cotangent, None)
-    value = partial(value, node, *node.inputs)
+    if mask is None or context.observer is None:
+        value = partial(value, node, *node.inputs)
+    else:
+        with setting(selected=mask):
+            value = partial(value, node, *node.inputs)
     if value.dtype != operand.dtype:
         value = cast(value, operand.dtype)
     if primitive.masks is not None and (selects := primitive.masks[position]) is not None:
