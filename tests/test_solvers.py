@@ -138,6 +138,13 @@ def test_without_jit_the_function_may_branch_in_python():
     assert fit.x.item() == pytest.approx(2)
 
 
+@pytest.mark.parametrize("method", ["l-bfgs", "bfgs", "cg", "newton-cg", "trust-ncg", "trust-exact", "trust-constr"])
+def test_a_step_out_of_the_domain_is_shortened(method):
+    result = gk.minimize(lambda x: x - 0.02 * gk.sqrt(x) - 0.009 * gk.log(x), 5.0, method=method, tol=1e-7, jit=False)
+    assert result.success, result.message
+    assert result.x.item() == pytest.approx(0.01, rel=1e-3)
+
+
 def test_a_start_that_gives_nan_is_no_success():
     result = gk.minimize(gk.log, -1.0, jit=False)
     assert not result.success and "x0" in result.message

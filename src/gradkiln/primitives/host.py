@@ -64,7 +64,7 @@ def _evaluate_check(condition: np.ndarray, message: str, error: str) -> list[np.
     return []
 
 
-CHECK = Primitive(
+CHECK: Primitive = Primitive(
     "check",
     _infer_check,
     _evaluate_check,

@@ -157,16 +157,29 @@ def _with_scipy(
         product = prepare(lambda vector, direction: gk.jvp(gk.grad(objective), (vector,), (direction,))[1])
         settings["hessp"] = lambda vector, direction: np.array(product(vector, direction.astype(np.float64)))
     elif curvature == "hess":
+        # It is asked for at trial points too, which may lie outside the function's domain.
         hessian = prepare(gk.hessian(objective))
-        settings["hess"] = lambda vector: np.array(hessian(vector))
+        settings["hess"] = lambda vector: np.nan_to_num(np.array(hessian(vector)), posinf=0, neginf=0)
     start = packing.start.astype(np.float64)
-    if not all(np.isfinite(part).all() for part in evaluate(start)):
-        return Optimum(packing.unpack(start), evaluate(start)[0], False, _not_finite(0), 0)
+    first, slope = evaluate(start)
+    if not _is_finite(first, slope):
+        return Optimum(packing.unpack(start), first, False, _not_finite(0), 0)
+
+    def within_domain(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        """SciPy's line searches are lost on NaN. Any value worse than the first makes them shorten the step."""
+        value, gradient = evaluate(vector)
+        return (value, gradient) if _is_finite(value, gradient) else (first + abs(first) + 1, np.zeros_like(vector))
+
     bounds = None if limits is None else optimize.Bounds(*limits)
-    found = optimize.minimize(evaluate, start, jac=True, method=method, bounds=bounds, **settings)
-    success = bool(found.success and np.isfinite(found.fun))
-    message = found.message if success == found.success else _not_finite(found.nit)
-    return Optimum(packing.unpack(found.x), float(found.fun), success, str(message), int(found.nit))
+    found = optimize.minimize(within_domain, start, jac=True, method=method, bounds=bounds, **settings)
+    value, gradient = evaluate(found.x)
+    finite = _is_finite(value, gradient)
+    message = str(found.message) if finite else _not_finite(found.nit)
+    return Optimum(packing.unpack(found.x), value, bool(found.success) and finite, message, int(found.nit))
+
+
+def _is_finite(value: float, gradient: np.ndarray) -> bool:
+    return bool(np.isfinite(value) and np.isfinite(gradient).all())
 
 
 def _not_finite(count: int) -> str:
@@ -230,7 +243,7 @@ def _descend(
         return count + 1, x, *value_and_gradient(x), moments
 
     def run(x: Tensor) -> Any:
-        state = gk.zeros((), dtype=gk.int64), x, *value_and_gradient(x), (gk.zeros_like(x),) * moment_count
+        state: Any = gk.zeros((), dtype=gk.int64), x, *value_and_gradient(x), (gk.zeros_like(x),) * moment_count
         if jit:
             state = gk.while_loop(unfinished, step, state)
         else:
