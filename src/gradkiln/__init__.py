@@ -82,6 +82,8 @@ _LAZY: dict[str, str | None] = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("fft", "complex64", "complex128"):
+        raise AttributeError(f"gradkiln.{name}: complex numbers and FFT are out of scope; use NumPy's or SciPy's")
     if name not in _LAZY:
         raise AttributeError(f"module 'gradkiln' has no attribute {name!r}")
     home = _LAZY[name]

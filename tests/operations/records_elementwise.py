@@ -3,9 +3,9 @@
 import operator
 
 import numpy as np
+from operations.records import Bad, Record, call, uniform
 
 import gradkiln as gk
-from operations.records import Bad, Record, call, uniform
 
 SPECIAL = np.array([0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 1e-30, 200.0, -200.0, np.inf, -np.inf, np.nan])
 SIGNED = np.array([-128, -7, -1, 0, 1, 2, 7, 127], np.int8)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import scipy.special
-
-import gradkiln as gk
 from operations.records import Bad, Record, call, uniform
 from operations.records_shapes import CUBE, EMPTY, MASK, MATRIX, VECTOR, same
+
+import gradkiln as gk
 
 WITH_NAN = np.array([[1, np.nan, 3], [3, 1, 3]], np.float32)
 SMALL_INTEGERS = np.array([[100, -7, 100], [3, 0, 90]], np.int8)
@@ -44,6 +44,38 @@ RECORDS = [
     *[reduction(name, *EXACT, call(EMPTY, axis=1), bad=NO_ELEMENTS) for name in ("max", "min")],
     *[reduction(name, call(EMPTY, axis=0)) for name in ("mean", "nanmean")],
     *[reduction(name, call(MATRIX, axis=1, ddof=1), call(MATRIX, correction=2.5)) for name in ("var", "std")],
+    *[
+        Record(name, getattr(gk, name), getattr(scipy.special, name), [call(MATRIX, 0)], edges=[call(MATRIX * 1e4, 1)])
+        for name in ("softmax", "log_softmax")
+    ],
+    same("ptp", call(MATRIX, 1)),
+    same("median", call(MATRIX), call(CUBE, 1, keepdims=True), edges=[call(WITH_NAN, 1), call(EMPTY, 0)]),
+    same(
+        "cov",
+        call(MATRIX),
+        call(MATRIX, uniform(2), rowvar=False, ddof=0),
+        call(VECTOR, bias=True),
+        bad=[(call(CUBE), ValueError, "vectors or matrices")],
+    ),
+    same("polyval", call(VECTOR, MATRIX), call([0.1, 0, 0.3], VECTOR), bad=[(call(MATRIX, 1), ValueError, "vector")]),
+    same("vander", call(VECTOR, 3), call(uniform(2), increasing=True), edges=[call(VECTOR, 0)]),
+    Record(
+        "interp",
+        lambda x, steps, values, **ends: gk.interp(x, gk.cumsum(steps) - 1, values, **ends),
+        lambda x, steps, values, **ends: np.interp(x, np.cumsum(steps) - 1, values, **ends),
+        [
+            call(uniform(6), uniform(4, low=0.3, high=0.8), VECTOR),
+            call(MATRIX, uniform(1), uniform(1), left=5, right=7),
+        ],
+        [Bad(call(VECTOR, VECTOR, uniform(3)), ValueError, "interp: .*one value for each point")],
+        [call(np.array([-1, 0, 1, 2, np.inf, np.nan]), np.array([1.0, 0, 1, 0]), VECTOR)],
+    ),
+    same(
+        "convolve",
+        *[call(uniform(5), VECTOR, mode) for mode in ("full", "same", "valid")],
+        call(uniform(3), VECTOR, "same"),
+        bad=[(call(VECTOR, VECTOR, "wrap"), ValueError, "use 'full'")],
+    ),
     same("amax", call(MATRIX, 0)),
     same("amin", call(MATRIX, 0)),
     *[

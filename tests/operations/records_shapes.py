@@ -1,9 +1,9 @@
 """Views, joins, indexing and creation."""
 
 import numpy as np
+from operations.records import Bad, Record, call, uniform
 
 import gradkiln as gk
-from operations.records import Bad, Record, call, uniform
 
 VECTOR, MATRIX, CUBE, EMPTY = uniform(4), uniform(2, 3), uniform(2, 3, 2), uniform(0, 3)
 POSITIONS = np.array([2, 0, 2, -1])
@@ -111,7 +111,11 @@ RECORDS = [
             (call(MATRIX, 1, "mean"), ValueError, "use one of"),
             (call(EMPTY, 1, "edge"), ValueError, "is empty"),
         ],
-        edges=[call(EMPTY, 1, constant_values=7), call(uniform(1), 2, "reflect")],
+        edges=[
+            call(EMPTY, 1, constant_values=7),
+            call(uniform(1), 2, "reflect"),
+            *[call(MATRIX, ((0, 1), (2, 2)), mode) for mode in ("reflect", "symmetric", "wrap")],
+        ],
     ),
     same(
         "take",

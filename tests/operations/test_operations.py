@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
+from operations.records import all_records, uniform
 
 import gradkiln as gk
-from operations.records import all_records, uniform
 
 RECORDS = all_records()
 TRACEABLE = [record for record in RECORDS if record.traceable]

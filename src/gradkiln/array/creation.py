@@ -17,8 +17,8 @@ from gradkiln.core import basics
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
 from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, default_float, float64, int64
-from gradkiln.core.node import Node, constant, quietly
-from gradkiln.core.shapes import as_shape
+from gradkiln.core.node import Node, constant
+from gradkiln.core.shapes import as_shape, broadcast_shapes
 from gradkiln.primitives.arithmetic import floor
 from gradkiln.primitives.logic import equal
 from gradkiln.primitives.movement import iota, iota_along, size_value
@@ -37,7 +37,7 @@ def _made(node: Node, requires_grad: bool) -> Tensor:
 def _filled(function: str, shape: Any, value: Any, dtype: DType, requires_grad: bool) -> Tensor:
     shape = as_shape(function, shape)
     fill = converted(function, value, basics.zeros((), dtype))
-    if fill.shape and np.broadcast_shapes(fill.shape, shape) != shape:
+    if broadcast_shapes(function, fill.shape, shape) != shape:
         raise ValueError(f"{function}: a fill value of shape {fill.shape} does not broadcast to {shape}")
     tensor = derived(fill, broadcast_to(fill, shape))
     return tensor.requires_grad_() if requires_grad else tensor
@@ -67,9 +67,8 @@ empty, empty_like = _constant_maker("empty", 0, "A tensor to be filled, holding 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor with `fill_value`, which may be a tensor, in every place."""
-    dtype = _dtype("full", dtype, device, default_float()) if dtype is not None else None
-    check_device("full", device)
-    return _filled("full", shape, fill_value, dtype or node_of("full", fill_value).dtype, requires_grad)
+    natural = node_of("full", fill_value).dtype if dtype is None else dtype
+    return _filled("full", shape, fill_value, _dtype("full", dtype, device, natural), requires_grad)
 
 
 def full_like(
@@ -117,7 +116,7 @@ def arange(
         raise ValueError(f"arange: got start {start}, stop {stop} and step {step}; all must be finite")
     if whole and dtype.kind != "f":
         return _made(constant(np.array(range(start, stop, step), dtype)), requires_grad)
-    return _made(cast(constant(quietly().run(np.arange, start, stop, step, float64)), dtype), requires_grad)
+    return _made(cast(constant(np.arange(start, stop, step, dtype=float64)), dtype), requires_grad)
 
 
 def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> tuple[Node, DType]:

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gradkiln.array import stable
 from gradkiln.array.arguments import derived
 from gradkiln.array.operands import floating, node_of, promoted
@@ -20,7 +22,7 @@ from gradkiln.primitives import arithmetic, logic, transcendental
 Unary = Callable[[Any], Tensor]
 Binary = Callable[[Any, Any], Tensor]
 
-_LARGEST_UNROLLED_POWER = 4
+_UNROLLED_POWERS = (1, 2, 3, 4)  # Further products would cost accuracy.
 
 
 def _named(function: Any, name: str, summary: str) -> Any:
@@ -196,16 +198,18 @@ def _whole_power(x: Node, exponent: int) -> Node:
 
 def pow(x1: Any, x2: Any, /) -> Tensor:
     """x1 ** x2. An exponent that is a small whole Python number, or 0.5, costs only products or a square root."""
-    base, exponent = promoted("pow", x1, x2)
-    if isinstance(x2, int | float) and base.dtype.kind != "b":
-        if x2 < 0 and base.dtype.kind != "f":
-            raise ValueError(f"pow: got {base.dtype} to the negative power {x2}; convert the base to a float type")
-        if x2 == 0.5:
+    if isinstance(x2, (int, float)) and isinstance(x1, (Tensor, np.ndarray)):
+        base = node_of("pow", x1)
+        kind = base.dtype.kind
+        if kind == "f" and x2 == 0.5:
             return wrap(transcendental.sqrt(base))
-        if x2 == -1:
+        if kind == "f" and x2 == -1:
             return wrap(1 / base)
-        if 1 <= x2 <= _LARGEST_UNROLLED_POWER and x2 == int(x2):
+        if (kind == "f" or (kind != "b" and isinstance(x2, int))) and x2 in _UNROLLED_POWERS:
             return derived(base, _whole_power(base, int(x2)))
+    base, exponent = promoted("pow", x1, x2)
+    if base.dtype.kind != "f" and isinstance(x2, int) and x2 < 0:
+        raise ValueError(f"pow: got {base.dtype} to the negative power {x2}; convert the base to a float type")
     return _combine("pow", _numeric(transcendental.power), [base, exponent])
 
 
@@ -241,11 +245,6 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     return derived(source, cast(node, source.dtype) if node.dtype.kind == source.dtype.kind == "f" else node)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
-    """x1 where `condition` holds and x2 elsewhere. What is not selected adds nothing to a derivative, even if NaN."""
-    return wrap(basics.where(truth(node_of("where", condition)), *promoted("where", x1, x2)))
-
-
 def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """Replace NaN and the infinities; the latter by the largest finite numbers unless told otherwise."""
     source = node = node_of("nan_to_num", x)
@@ -266,7 +265,8 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: b
     def rule(x: Node, y: Node) -> Node:
         if x.dtype.kind != "f":
             x, y = cast(x, dtypes.float64), cast(y, dtypes.float64)
-        near = arithmetic.absolute(x - y) <= arithmetic.absolute(y) * rtol + atol
+        relative, absolute = (node_of("isclose", tolerance, x.dtype) for tolerance in (rtol, atol))
+        near = arithmetic.absolute(x - y) <= arithmetic.absolute(y) * relative + absolute
         close = (near & stable.is_finite(y)) | logic.equal(x, y)
         return close | (logic.isnan(x) & logic.isnan(y)) if equal_nan else close
 

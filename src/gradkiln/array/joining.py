@@ -16,9 +16,9 @@ from gradkiln.array.manipulation import diagonal_of, with_rank
 from gradkiln.array.operands import as_tensor, node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import broadcast_to, reshape, zeros
-from gradkiln.core.dim import Dim
+from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.node import Node, constant
-from gradkiln.core.shapes import as_shape, normalize_axis, without
+from gradkiln.core.shapes import Shape, as_shape, normalize_axis, without
 from gradkiln.primitives import movement
 from gradkiln.primitives.indexing import gather
 from gradkiln.primitives.movement import Piece, assemble, move_axis, slice_axis
@@ -32,6 +32,10 @@ def _parts(function: str, arrays: Any) -> list[Node]:
     if len(arrays) == 0:
         raise ValueError(f"{function}: got no tensors; pass at least one")
     return promoted(function, *arrays)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 def flat(node: Node) -> Node:
@@ -111,7 +115,7 @@ def _split(function: str, x: Any, cuts: Any, axis: int, *, even: bool) -> list[T
     x = as_tensor(function, x)
     axis = normalize_axis(function, axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(cuts, list | tuple) or getattr(cuts, "ndim", 0):
+    if _is_sequence(cuts):
         bounds = [0, *cuts, size]
     else:
         count = operator.index(cuts)
@@ -158,7 +162,7 @@ def _repeated(node: Node, axis: int, count: Any, position: int) -> Node:
     shape = node.shape
     before, after = math.prod(shape[:position]), math.prod(shape[position:])
     copies = broadcast_to(reshape(node, (before, 1, after)), (before, count, after))
-    return reshape(copies, (*shape[:axis], shape[axis] * count, *shape[axis + 1 :]))
+    return reshape(copies, _resized(node, axis, shape[axis] * count))
 
 
 def take_along(node: Node, axis: int, positions: Node) -> Node:
@@ -181,7 +185,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
                 )
             return wrap(take_along(node, axis, constant(np.repeat(np.arange(counts.size), counts.astype(np.int64)))))
         repeats = counts.item()
-    return derived(source, _repeated(node, axis, *as_shape("repeat", repeats), axis + 1))
+    return derived(source, _repeated(node, axis, as_shape("repeat", repeats)[0], axis + 1))
 
 
 @accepts_dim
@@ -230,7 +234,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     if mode != "constant" and constant_values is not None:
         raise ValueError(f"pad: got constant_values with mode {mode!r}; it goes with mode 'constant' alone")
     widths = _pairs("pad_width", pad_width, node.ndim, lambda width: as_shape("pad", (width,))[0])
-    if mode == "constant" and not (isinstance(constant_values, tuple | list) or getattr(constant_values, "ndim", 0)):
+    if mode == "constant" and not _is_sequence(constant_values):
         value = converted("pad", 0 if constant_values is None else constant_values, node)
         return derived(source, movement.pad(node, widths, value))
     fills = _pairs(
@@ -243,32 +247,36 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         if before == 0 and after == 0:
             continue
         if mode == "constant":
-            shapes = [(*node.shape[:axis], width, *node.shape[axis + 1 :]) for width in (before, after)]
-            head, tail = map(broadcast_to, fills[axis], shapes)
+            head, tail = map(broadcast_to, fills[axis], [_resized(node, axis, width) for width in (before, after)])
         elif node.shape[axis] == 0:
             raise ValueError(
                 f"pad: axis {axis} of shape {source.shape} is empty, so only mode 'constant' can extend it"
             )
         else:
-            positions = np.pad(np.arange(node.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
-            head, tail = (
-                _margin(node, axis, part) for part in (positions[:before], positions[len(positions) - after :])
-            )
+            head, tail = _margins(node, axis, before, after, mode)
         node = movement.concatenate([head, node, tail], axis)
     return derived(source, node)
 
 
-def _margin(node: Node, axis: int, positions: np.ndarray) -> Node:
-    """The slices at `positions`: a view where they are evenly spaced."""
-    steps = set(np.diff(positions).tolist()) or {1}
-    start = int(positions[0]) if positions.size else 0
-    if steps == {0}:
-        return broadcast_to(
-            slice_axis(node, axis, start, 1), (*node.shape[:axis], positions.size, *node.shape[axis + 1 :])
-        )
-    if len(steps) == 1:
-        return slice_axis(node, axis, start, positions.size, steps.pop())
-    return take_along(node, axis, constant(positions))
+def _margins(node: Node, axis: int, before: int, after: int, mode: Any) -> list[Node]:
+    """What comes before and after `node` along `axis`: views, unless the margins wrap around more than once."""
+    size = node.shape[axis]
+    if mode == "edge":
+        ends = (slice_axis(node, axis, 0, 1), before), (slice_axis(node, axis, size - 1, 1), after)
+        return [broadcast_to(end, _resized(node, axis, width)) for end, width in ends]
+    if is_negative(size - 1 - max(before, after)):
+        positions = np.pad(np.arange(size), (before, after), mode)
+        return [take_along(node, axis, constant(part)) for part in (positions[:before], positions[before + size :])]
+    head, tail, step = {
+        "reflect": (before, size - 2, -1),
+        "symmetric": (before - 1, size - 1, -1),
+        "wrap": (size - before, 0, 1),
+    }[mode]
+    return [slice_axis(node, axis, head, before, step), slice_axis(node, axis, tail, after, step)]
+
+
+def _resized(node: Node, axis: int, size: Any) -> Shape:
+    return (*node.shape[:axis], size, *node.shape[axis + 1 :])
 
 
 def diag(x: Any, /, k: int = 0) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any
 from gradkiln.array import interchange
 from gradkiln.array.arguments import accepts_dim, viewed
 from gradkiln.array.operands import node_of
-from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.array.tensor import Tensor
 from gradkiln.core import basics, shapes
+from gradkiln.core.dim import is_negative
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, as_shape, normalize_axes, normalize_axis, without
 from gradkiln.primitives import movement
@@ -32,9 +33,8 @@ def _resolved(function: str, shape: Any, node: Node) -> Shape:
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The elements of x, row by row, in a new shape. One size may be -1."""
-    node = node_of("reshape", x)
-    view = viewed(x, node, basics.reshape(node, _resolved("reshape", shape, node)))
-    return interchange.copy(wrap(node_of("reshape", view))) if copy else view
+    node = node_of("reshape", interchange.copy(x) if copy else x)
+    return viewed(None if copy else x, node, basics.reshape(node, _resolved("reshape", shape, node)))
 
 
 def ravel(x: Any, /) -> Tensor:
@@ -177,7 +177,8 @@ def diagonal_of(function: str, node: Node, offset: int, first: int, second: int)
     rest = without(node.shape, axes)
     rows, columns = (node.shape[axis] for axis in axes)
     matrices = movement.transpose(node, without(tuple(range(node.ndim)), axes) + axes)
-    count = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
+    count = min(rows + min(offset, 0), columns - max(offset, 0))
+    count = 0 if is_negative(count) else count
     start = 0 if count == 0 else offset if offset >= 0 else -offset * columns
     return movement.slice_axis(basics.reshape(matrices, (*rest, rows * columns)), len(rest), start, count, columns + 1)
 

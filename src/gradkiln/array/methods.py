@@ -172,7 +172,7 @@ class _Methods:
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Tensor:
         """The tensor with `value` where `mask` holds."""
-        return elementwise.where(mask, interchange.asarray(value, self.dtype), self)
+        return searching.where(mask, interchange.asarray(value, self.dtype), self)
 
     def to(self: Any, *targets: Any, dtype: Any = None, device: Any = None) -> Tensor:
         """The tensor in another type, or that of another tensor. The only device is "cpu"."""
@@ -263,7 +263,7 @@ _SAME_NAME = {
     elementwise: "abs acos acosh asin asinh atan atanh ceil clip conj cos cosh exp expm1 floor isfinite isinf isnan "
     "log log10 log1p log2 logical_and logical_not logical_or maximum minimum nan_to_num pow reciprocal relu round "
     "rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc",
-    statistics: "all amax amin any logsumexp max mean min prod std sum var",
+    statistics: "all amax amin any log_softmax logsumexp max mean min prod softmax std sum var",
     searching: "argmax argmin nonzero take",
     manipulation: "broadcast_to diagonal flatten flip moveaxis ravel squeeze swapaxes",
     joining: "roll tile",

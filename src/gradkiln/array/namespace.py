@@ -109,7 +109,6 @@ from gradkiln.array.elementwise import (
     tan,
     tanh,
     trunc,
-    where,
 )
 from gradkiln.array.inspection import (
     API_VERSIONS,
@@ -164,6 +163,7 @@ from gradkiln.array.manipulation import (
     transpose,
 )
 from gradkiln.array.products import dot, inner, kron, matmul, outer, tensordot, trace, vdot, vecdot
+from gradkiln.array.samples import convolve, cov, interp, median, polyval, ptp, vander
 from gradkiln.array.searching import (
     argmax,
     argmin,
@@ -173,6 +173,7 @@ from gradkiln.array.searching import (
     nonzero,
     take,
     take_along_axis,
+    where,
 )
 from gradkiln.array.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
 from gradkiln.array.special import digamma, erf, lgamma
@@ -186,6 +187,7 @@ from gradkiln.array.statistics import (
     average,
     count_nonzero,
     diff,
+    log_softmax,
     logsumexp,
     max,
     mean,
@@ -193,11 +195,14 @@ from gradkiln.array.statistics import (
     nanmean,
     nansum,
     prod,
+    softmax,
     std,
     sum,
     trapezoid,
     var,
 )
+from gradkiln.array.tensor import Tensor
+from gradkiln.array.ufuncs import ufunc_method
 from gradkiln.core.dtypes import bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
 __array_api_version__ = API_VERSIONS[-1]
@@ -295,11 +300,13 @@ __all__ = [
     "concat",
     "concatenate",
     "conj",
+    "convolve",
     "copy",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
+    "cov",
     "cross",
     "cumprod",
     "cumsum",
@@ -353,6 +360,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interp",
     "invert",
     "is_tensor",
     "isclose",
@@ -372,6 +380,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "log_softmax",
     "logaddexp",
     "logical_and",
     "logical_not",
@@ -385,6 +394,7 @@ __all__ = [
     "max_with_index",
     "maximum",
     "mean",
+    "median",
     "meshgrid",
     "min",
     "min_with_index",
@@ -409,10 +419,12 @@ __all__ = [
     "permute",
     "permute_dims",
     "pi",
+    "polyval",
     "positive",
     "pow",
     "power",
     "prod",
+    "ptp",
     "rad2deg",
     "radians",
     "ravel",
@@ -438,6 +450,7 @@ __all__ = [
     "sinc",
     "sinh",
     "size",
+    "softmax",
     "softplus",
     "sort",
     "split",
@@ -473,6 +486,7 @@ __all__ = [
     "unique_values",
     "unsqueeze",
     "unstack",
+    "vander",
     "var",
     "vdot",
     "vecdot",
@@ -481,3 +495,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+Tensor.__array_ufunc__ = ufunc_method({name: globals()[name] for name in __all__})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +46,7 @@ def _scalar_operator(name: str) -> Callable[..., Tensor]:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Scalar, f"__{_name}__", _scalar_operator(f"__{_name}__"))
     setattr(Scalar, f"__r{_name}__", _scalar_operator(f"__r{_name}__"))
-    setattr(Scalar, f"__i{_name}__", getattr(operator, _name))  # Floats are immutable: `s += 1` makes a new one.
+    setattr(Scalar, f"__i{_name}__", _scalar_operator(f"__{_name}__"))  # As with a float, `s += 1` makes a new one.
 for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Scalar, f"__{_name}__", _scalar_operator(f"__{_name}__"))
 

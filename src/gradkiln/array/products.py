@@ -69,11 +69,12 @@ def _check_sizes(function: str, left: Node, right: Node, left_axes: Sequence[int
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """x1 @ x2. Leading axes broadcast, and a vector counts as a row on the left and a column on the right."""
     left, right = promoted("matmul", x1, x2)
-    if len(left.shape) == len(right.shape) == 2 and left.dtype.kind != "b":
-        return wrap(contract(left, right, "ik", "kj", "ij"))
     if not left.shape or not right.shape:
         raise ValueError(f"matmul: got shapes {left.shape} and {right.shape}; to scale by a number use *")
     rows, columns = "i" * (left.ndim > 1), "j" * (right.ndim > 1)
+    if len(right.shape) <= 2 and left.dtype.kind != "b":  # Nothing broadcasts, and `contract` checks the sizes.
+        own = tuple(range(len(left.shape) - 1))
+        return wrap(contract(left, right, (*own, "k"), "k" + columns, (*own, *columns)))
     _check_sizes("matmul", left, right, (-1,), (-1 - len(columns),))
     return wrap(_batched("matmul", left, right, rows + "k", "k" + columns, rows + columns))
 

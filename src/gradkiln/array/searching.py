@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkiln.array.arguments import accepts_dim
+from gradkiln.array.elementwise import truth
 from gradkiln.array.indexing import mask_value
 from gradkiln.array.joining import flat
-from gradkiln.array.operands import as_tensor, node_of
+from gradkiln.array.operands import as_tensor, node_of, promoted
 from gradkiln.array.statistics import reduced
 from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.core import basics
 from gradkiln.core.basics import cast
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, constant, stop_gradient
@@ -77,6 +79,16 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     if value.ndim == 0:
         raise ValueError("nonzero: got a tensor of rank 0, which has no positions; reshape it to a vector")
     return tuple(wrap(constant(positions)) for positions in np.nonzero(value))
+
+
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """x1 where `condition` holds and x2 elsewhere. What is not selected adds nothing to a derivative, even if NaN.
+
+    With the condition alone it is `nonzero`.
+    """
+    if x1 is None and x2 is None:
+        return nonzero(condition)
+    return wrap(basics.where(truth(node_of("where", condition)), *promoted("where", x1, x2)))
 
 
 def argwhere(x: Any, /) -> Tensor:

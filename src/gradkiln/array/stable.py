@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from gradkiln.core.basics import full, reshape, where
+from gradkiln.core.basics import full, where
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import without
@@ -52,7 +52,28 @@ def logsumexp(x: Node, axes: tuple[int, ...]) -> Node:
     shift = where(is_finite(peak), peak, 0)
     total = reduce_sum(exp(x - restore_axes(shift, x, axes)), axes)
     empty = equal(total, 0)
-    return where(empty, -math.inf, log(where(empty, 1, total)) + reshape(shift, total.shape))
+    return where(empty, -math.inf, log(where(empty, 1, total)) + shift)
+
+
+def below_peak(x: Node, axis: int) -> Node:
+    """`x` less its maximum along `axis`, a shift that softmax does not see and that keeps `exp` finite."""
+    if x.shape[axis] == 0:
+        return x
+    return x - restore_axes(reduce_max(stop_gradient(x), (axis,)), x, (axis,))
+
+
+def total_along(x: Node, axis: int) -> Node:
+    return restore_axes(reduce_sum(x, (axis,)), x, (axis,))
+
+
+def softmax(x: Node, axis: int) -> Node:
+    weights = exp(below_peak(x, axis))
+    return weights / total_along(weights, axis)
+
+
+def log_softmax(x: Node, axis: int) -> Node:
+    shifted = below_peak(x, axis)
+    return shifted - log(total_along(exp(shifted), axis))
 
 
 def flat_sqrt(x: Node) -> Node:

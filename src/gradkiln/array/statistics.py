@@ -18,8 +18,9 @@ from gradkiln.core.dim import Dim
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import kept_shape, normalize_axes, normalize_axis, without
 from gradkiln.primitives.arithmetic import maximum
+from gradkiln.primitives.cumulative import running_product
 from gradkiln.primitives.logic import equal, isnan, not_equal
-from gradkiln.primitives.movement import concatenate, size_value, slice_axis, transpose
+from gradkiln.primitives.movement import concatenate, move_axis, size_value, slice_axis, transpose
 from gradkiln.primitives.reductions import Axes, reduce_max, reduce_min, reduce_sum, restore_axes
 
 Reduction = Callable[[Node, Axes], Node]
@@ -42,7 +43,11 @@ def accumulator(function: str, x: Any, dtype: Any) -> Node:
 
 
 def _real(function: str, x: Any, dtype: Any) -> Node:
-    return floating(node_of(function, x, None if dtype is None else dtypes.as_dtype(function, dtype)))
+    if dtype is None:
+        return floating(node_of(function, x))
+    if (dtype := dtypes.as_dtype(function, dtype)).kind != "f":
+        raise TypeError(f"{function}: got dtype={dtype}; compute in a float type, and convert the result with astype")
+    return node_of(function, x, dtype)
 
 
 def _count(node: Node, axes: Axes) -> Any:
@@ -56,11 +61,12 @@ def _mean(node: Node, axes: Axes) -> Node:
 def _product(node: Node, axes: Axes) -> Node:
     """A tree of multiplications: unlike result / x, its derivatives are exact at zeros."""
     shape, count = without(node.shape, axes), _count(node, axes)
-    if type(count) is Dim:
-        raise TypeError(f"prod: cannot multiply along the named size {count}; fix that size, or use exp(sum(log(x)))")
     if count == 0:
         return reduce_sum(node, axes) + 1
     rows = reshape(transpose(node, axes + without(tuple(range(node.ndim)), axes)), (count, *shape))
+    if type(count) is Dim:  # A tree's depth needs the count, and a running product does not.
+        factors = move_axis(concatenate([full((1, *shape), 1, node.dtype), rows], 0), 0, len(shape))
+        return reshape(slice_axis(running_product(factors), len(shape), count, 1), shape)
     leftovers = []
     while count > 1:
         if count % 2:
@@ -150,6 +156,20 @@ std = _spread("std", stable.flat_sqrt, "The standard deviation")
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow. Where every element is -inf it is -inf, with derivative 0."""
     return reduced("logsumexp", _real("logsumexp", x, None), axis, keepdims, stable.logsumexp)
+
+
+@accepts_dim
+def softmax(x: Any, /, axis: int = -1) -> Tensor:
+    """exp(x), scaled to sum to 1 along `axis`, without overflow."""
+    node = _real("softmax", x, None)
+    return wrap(stable.softmax(node, normalize_axis("softmax", axis, node.ndim)))
+
+
+@accepts_dim
+def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
+    """log(softmax(x)), without underflow."""
+    node = _real("log_softmax", x, None)
+    return wrap(stable.log_softmax(node, normalize_axis("log_softmax", axis, node.ndim)))
 
 
 @accepts_dim

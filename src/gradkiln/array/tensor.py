@@ -47,7 +47,7 @@ class Tensor:
     _sealed = False  # Not even `+=` may change it while its base lives.
     _foreign = False  # Its memory belongs to another library, and writes go through to it.
 
-    __array_ufunc__: Any = None  # Makes `array * tensor` ours.
+    __array_ufunc__: Any = None  # Set by `namespace`.
     __hash__ = object.__hash__
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from gradkiln.array.scope import ABSENT, attributes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Parameter
+from gradkiln.core import dtypes
 from gradkiln.core.context import is_library_file
 
 
@@ -106,4 +107,4 @@ def variables_of(function: Callable[..., Any]) -> list[Variable]:
             if not isinstance(variable.value, types.ModuleType):
                 found[id(home), name] = variable
                 pending.append(variable.value)
-    return list(found.values())
+    return [*found.values(), Variable(vars(dtypes), "_default_float", dtypes.default_float())]

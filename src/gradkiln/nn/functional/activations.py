@@ -9,13 +9,12 @@ from gradkiln.array import stable
 from gradkiln.array.operands import floating, node_of
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import cast, reshape, where
-from gradkiln.core.node import Node, stop_gradient
+from gradkiln.core.node import Node
 from gradkiln.core.shapes import normalize_axis
 from gradkiln.nn.arguments import along, check_choice, deliver, float_input, float_type, number, weight_for
 from gradkiln.primitives import arithmetic, transcendental
-from gradkiln.primitives.reductions import reduce_max, reduce_sum, restore_axes
 from gradkiln.primitives.special import erf
-from gradkiln.primitives.transcendental import exp, expm1, log
+from gradkiln.primitives.transcendental import expm1
 
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
@@ -53,7 +52,7 @@ def prelu(input: Any, weight: Any) -> Tensor:
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, and alpha · (exp(x) - 1) elsewhere."""
     x = float_input("elu", input)
-    return deliver("elu", input, where(x > 0, x, expm1(x) * number("elu", alpha, x.dtype)), inplace)
+    return deliver("elu", input, where(x > 0, x, expm1(where(x > 0, 0, x)) * number("elu", alpha, x.dtype)), inplace)
 
 
 def gelu(input: Any, approximate: str = "none") -> Tensor:
@@ -91,33 +90,21 @@ def threshold(input: Any, threshold: float, value: float, inplace: bool = False)
     return deliver("threshold", input, result, inplace)
 
 
-def below_peak(x: Node, axis: int) -> Node:
-    """`x` less its maximum along `axis`, a shift that softmax does not see and that keeps `exp` finite."""
-    if x.shape[axis] == 0:
-        return x
-    return x - restore_axes(reduce_max(stop_gradient(x), (axis,)), x, (axis,))
-
-
-def total_along(x: Node, axis: int) -> Node:
-    return restore_axes(reduce_sum(x, (axis,)), x, (axis,))
-
-
-def _shifted_scores(function: str, input: Any, dim: int | None, dtype: Any) -> tuple[Node, int, Any]:
+def _scores(function: str, input: Any, dim: int | None, dtype: Any) -> tuple[Node, int, Any]:
     x = float_input(function, input) if dtype is None else cast(node_of(function, input), float_type(function, dtype))
     if dim is None and x.ndim > 2:
         raise TypeError(f"{function}: got shape {x.shape} and no dim; say which axis holds the scores, as in dim=-1")
     axis = normalize_axis(function, -1 if dim is None else dim, x.ndim or 1)
-    return below_peak(reshape(x, x.shape or (1,)), axis), axis, x.shape
+    return reshape(x, x.shape or (1,)), axis, x.shape
 
 
 def softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
     """exp(x), scaled to sum to 1 along `dim`. For a vector or a matrix that defaults to the last axis."""
-    shifted, axis, shape = _shifted_scores("softmax", input, dim, dtype)
-    weights = exp(shifted)
-    return wrap(reshape(weights / total_along(weights, axis), shape))
+    x, axis, shape = _scores("softmax", input, dim, dtype)
+    return wrap(reshape(stable.softmax(x, axis), shape))
 
 
 def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
     """log(softmax(x)), without underflow."""
-    shifted, axis, shape = _shifted_scores("log_softmax", input, dim, dtype)
-    return wrap(reshape(shifted - log(total_along(exp(shifted), axis)), shape))
+    x, axis, shape = _scores("log_softmax", input, dim, dtype)
+    return wrap(reshape(stable.log_softmax(x, axis), shape))

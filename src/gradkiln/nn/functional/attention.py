@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradkiln.array.operands import node_of
+from gradkiln.array.stable import total_along
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
 from gradkiln.core.dtypes import int32
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.nn.arguments import check_fraction, float_input, number, weight_for
-from gradkiln.nn.functional.activations import total_along
 from gradkiln.nn.functional.noise import drop
 from gradkiln.primitives.contraction import contract
 from gradkiln.primitives.logic import equal

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from gradkiln.array.operands import node_of
+from gradkiln.array.stable import below_peak
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import cast, reshape, where
 from gradkiln.core.dtypes import int32, int64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import kept_shape, without
 from gradkiln.nn.arguments import along, check_fraction, float_input, number, require_within
-from gradkiln.nn.functional.activations import below_peak
 from gradkiln.nn.functional.losses import floored, reduced
 from gradkiln.primitives.indexing import checked_index
 from gradkiln.primitives.logic import equal, not_equal

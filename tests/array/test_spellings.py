@@ -1,0 +1,206 @@
+"""Types, PyTorch's spellings, and the calls that mean one thing in NumPy and another in PyTorch."""
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+
+VALUES = np.random.default_rng(0).uniform(0.1, 2, (2, 3, 4))
+
+SHARED_WITH_PYTORCH = [
+    "x.sum(dim=1, keepdim=True)",
+    "x.mean(dim=(0, 2))",
+    "x.amax(dim=1)",
+    "x.argmin(dim=-1)",
+    "x.std(dim=1, correction=1)",
+    "x.logsumexp(dim=0)",
+    "x.cumsum(dim=1)",
+    "x.argsort(dim=1)",
+    "x.softmax(dim=1)",
+    "x.log_softmax(dim=-1)",
+    "x.norm()",
+    "x.erf()",
+    "x.view(-1, 4).t()",
+    "x.permute(2, 0, 1).contiguous().flatten(1)",
+    "x[0].transpose(1, 0)",
+    "x.unsqueeze(dim=1).expand(-1, 5, -1, -1)",
+    "x[:1].squeeze(dim=0)",
+    "x.flip(dims=(1,))",
+    "x.chunk(3, dim=2)[1]",
+    "x.unbind(1)[2]",
+    "x.repeat_interleave(2, dim=0)",
+    "x.gather(2, x[:1, :2].long())",
+    "x.masked_fill(x > 1, -1)",
+    "x.bmm(x.mT)",
+    "x.clamp(min=1).float()",
+    "x.int().double()",
+    "x.to(library.int16).type_as(x).to('cpu')",
+    "x.clone().add_(x, alpha=2).mul_(3).clamp_(max=9).sqrt_()",
+    "x.clone().addcmul_(x, x, value=0.5).addcdiv_(x, x + 1).lerp_(x, 0.25)",
+    "x.clone().copy_(x[0, 0]).masked_fill_(x > 1, 0)",
+    "x.clone().fill_(3) + x.clone().zero_()",
+    "library.cat([x, x], dim=1)",
+    "library.stack([x, x], dim=-1)",
+]
+
+
+@pytest.mark.parametrize("expression", SHARED_WITH_PYTORCH)
+def test_pytorch_spelling_gives_pytorchs_result(expression):
+    torch = pytest.importorskip("torch")
+    ours, theirs = (eval(expression, {"x": library.tensor(VALUES), "library": library}) for library in (gk, torch))
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("expression", "translation"),
+    [
+        ("x.size(0)", r"x.shape\[0\]"),
+        ("x.size()", "x.shape"),
+        ("x.transpose(0, 1)", r"x.swapaxes\(0, 1\)"),
+        ("x[0].transpose(0, 1)", r"x.swapaxes\(0, 1\)"),
+        ("x.max(dim=1)", "max_with_index"),
+        ("gk.min(x, dim=1)", "min_with_index"),
+        ("x.std(dim=1)", "correction=1"),
+        ("x.repeat(2, 1, 1)", "gk.tile"),
+        ("x.split(2)", "gk.split"),
+        ("gk.split(x, 2, dim=0)", "number_of_sections"),
+        ("x.sort()", "gk.sort"),
+        ("x.view(gk.int64)", "astype"),
+        ("x.sum(axis=0, dim=0)", "give one"),
+        ("x.sum(out=x)", "out= is not supported"),
+    ],
+)
+def test_an_ambiguous_call_gives_the_translation(expression, translation):
+    with pytest.raises(TypeError, match=translation):
+        eval(expression, {"x": gk.tensor(VALUES), "gk": gk})
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "np.sum(x, axis=1)",
+        "np.mean(x)",
+        "np.std(x, ddof=1)",
+        "np.max(x, 0)",
+        "np.argmax(x, axis=1)",
+        "np.all(x)",
+        "np.clip(x, 0.5, 1)",
+        "np.round(x, 1)",
+        "np.reshape(x, (6, 4))",
+        "np.transpose(x)",
+        "np.cumsum(x)",
+        "np.take(x, [1], 0)",
+        "np.ones(4) - x",
+        "np.ones(4) < x",
+        "np.isfinite(x)",
+        "np.logaddexp2(x, 1)",
+        "np.add.reduce(x)",
+        "np.add(x, 1, out=np.zeros(x.shape))",
+        "np.float32(2) * x",
+        "[1, 2, 3, 4] @ x.mT",
+        "divmod(x, 0.3)[1]",
+        "x.size",
+        "x[0, 0, 0] in x",
+    ],
+)
+def test_numpy_code_takes_tensors(expression):
+    ours, theirs = (eval(expression, {"x": x, "np": np}) for x in (gk.tensor(VALUES), VALUES))
+    np.testing.assert_allclose(np.asarray(ours), theirs, rtol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtype"),
+    [
+        ("gk.tensor([1.0])", "float32"),
+        ("gk.tensor([1])", "int64"),
+        ("gk.tensor(np.ones(1))", "float64"),
+        ("gk.linspace(0, 1, 3)", "float32"),
+        ("gk.arange(3.0)", "float32"),
+        ("gk.fromfunction(lambda i: i, (2,))", "float32"),
+        ("gk.ones(1, gk.int8) + 1", "int8"),
+        ("gk.ones(1, gk.int8) + 1.5", "float32"),
+        ("gk.ones(1, gk.int64) * gk.ones(1)", "float32"),
+        ("gk.ones(1, gk.int8) + gk.ones(1, gk.uint8)", "int16"),
+        ("gk.ones(1) + gk.ones(1, gk.float64)", "float64"),
+        ("np.float64(2) * gk.ones(1)", "float32"),
+        ("gk.arange(3) / 2", "float32"),
+        ("gk.arange(3).mean()", "float32"),
+        ("gk.ones(1, gk.bool) + 1", "int64"),
+    ],
+)
+def test_result_types(expression, dtype):
+    assert eval(expression, {"gk": gk, "np": np}).dtype == dtype
+
+
+def test_the_default_float_type_can_change(staged):
+    function = staged(lambda: (gk.tensor([0.1]), gk.zeros(1), gk.sqrt(2), gk.arange(2) / 3))
+    assert {result.dtype for result in function()} == {gk.float32}
+    gk.set_default_dtype(gk.float64)
+    try:
+        assert {result.dtype for result in function()} == {gk.float64}
+    finally:
+        gk.set_default_dtype(gk.float32)
+    with pytest.raises(TypeError, match="set_default_dtype: got int32"):
+        gk.set_default_dtype(gk.int32)
+
+
+def test_numpy_ufuncs_keep_derivatives_or_refuse(staged):
+    slope = staged(lambda x, rate: gk.grad(lambda x: np.sum(np.sqrt(rate) * np.arctan(x)))(x))(gk.ones(1), 4.0)
+    assert (slope.tolist(), slope.dtype) == ([1], gk.float32)
+    with pytest.raises(TypeError, match="logaddexp2: NumPy would lose this tensor's derivative"):
+        staged(gk.grad(lambda x: np.logaddexp2(x, 1)))(gk.ones(()))
+    with pytest.raises(TypeError, match="cannot write into a tensor"):
+        np.add.at(gk.ones(2), [0], 1)
+
+
+def test_run_time_floats_behave_as_python_floats(staged):
+    def scaled(x, rate):
+        original = rate
+        rate *= 3
+        rate -= np.float64(0.5) * original
+        return x * rate + original
+
+    result = staged(scaled)(gk.ones(1), 2.0)
+    assert (result.tolist(), result.dtype) == ([7], gk.float32)
+
+
+def test_a_refused_write_in_place_changes_nothing():
+    x = gk.tensor([1, 2], gk.int8)
+    with pytest.raises(TypeError, match="/=: a result of float32 does not fit in int8"):
+        x /= 2
+    with pytest.raises(ValueError, match=r"\+=: a result of shape \(2, 2\)"):
+        x += gk.ones((2, 1), gk.int8)
+    with pytest.raises(OverflowError, match="300 does not fit in int8"):
+        x[0] = 300
+    with pytest.raises(TypeError, match=r"at\.add: cannot add float32"):
+        x.at[0].add(0.5)
+    assert (x.tolist(), x.dtype) == ([1, 2], gk.int8)
+
+
+def test_operators_leave_other_objects_to_python():
+    x = gk.ones(2)
+    assert (x == None) is False  # noqa: E711
+    assert {x: 1}[x] == 1
+    with pytest.raises(TypeError, match="unsupported operand"):
+        x - "text"
+
+
+def test_the_namespace_describes_itself():
+    x = gk.ones(2)
+    assert x.__array_namespace__(api_version="2024.12") is gk
+    information = gk.__array_namespace_info__()
+    assert information.devices() == [x.device] == ["cpu"]
+    assert list(information.dtypes(kind="real floating")) == ["float32", "float64"]
+    assert (gk.finfo(x).eps, gk.iinfo(gk.int8).min) == (2**-23, -128)
+    assert gk.result_type(gk.int64, x, 1.0) == gk.float32
+    assert gk.can_cast(gk.int8, gk.int16) and not gk.can_cast(gk.int8, gk.uint8)
+    with pytest.raises(ValueError, match="use one of"):
+        x.__array_namespace__(api_version="1999.01")
+
+
+def test_complex_numbers_and_fft_say_that_they_are_out_of_scope():
+    with pytest.raises(TypeError, match="complex numbers are not supported"):
+        gk.ones(2) * 1j
+    for name in ("fft", "complex64", "complex128"):
+        with pytest.raises(AttributeError, match="out of scope"):
+            getattr(gk, name)
