@@ -30,7 +30,7 @@ class Rule(Protocol):
     ) -> Derivatives: ...
 
 
-def transposed(
+def apply_transpose(
     linear: Callable[[list[Node]], Derivatives], types: Sequence[Type], seeds: Derivatives
 ) -> list[Node | None]:
     """Apply to `seeds` the transpose of a linear function of operands of the given types.

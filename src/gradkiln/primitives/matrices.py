@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
-from gradkiln.core.derivatives import vjp
-from gradkiln.core.node import Node, placeholder
+from gradkiln.core.node import Node
 from gradkiln.core.primitive import Rule
 from gradkiln.primitives.contraction import contract
+from gradkiln.primitives.custom import apply_transpose
 from gradkiln.primitives.logic import equal
 from gradkiln.primitives.movement import iota, move_axis, slice_axis
 
@@ -82,11 +82,9 @@ def transpose_of(jvp: Rule) -> Rule:
     """The reverse rule for a primitive's first operand, from its forward rule, which is linear in the tangent."""
 
     def rule(node: Node, cotangents: Any, wanted: Any) -> Any:
-        # Transposing a linear graph never reads the tangent, so it needs no value even in eager code.
-        tangent = placeholder(*node.inputs[0].type)
-        changes = jvp(node, [tangent])
-        return (
-            vjp(changes, cotangents, [tangent]) if node.primitive.many else vjp([changes], [cotangents], [tangent])[0]
-        )
+        types = [node.inputs[0].type]
+        if node.primitive.many:
+            return apply_transpose(lambda tangents: jvp(node, tangents), types, cotangents)
+        return apply_transpose(lambda tangents: [jvp(node, tangents)], types, [cotangents])[0]
 
     return rule

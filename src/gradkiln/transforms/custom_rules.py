@@ -18,7 +18,7 @@ from gradkiln.core.body import Body
 from gradkiln.core.context import context, setting
 from gradkiln.core.node import Node, Type
 from gradkiln.primitives.body_rules import moving_outputs, pick, present, spread
-from gradkiln.primitives.custom import Derivatives, transposed
+from gradkiln.primitives.custom import Derivatives, apply_transpose
 from gradkiln.transforms.tracing import rebuild
 
 Function = Callable[..., Any]
@@ -95,7 +95,7 @@ class UserRule:
         def pull(seeds: list[Node]) -> Derivatives:
             return self.pull(inputs, outputs, spread(seeds, floats), moving)
 
-        return spread(transposed(pull, [output.type for output in pick(outputs, floats)], tangents), floats)
+        return spread(apply_transpose(pull, [output.type for output in pick(outputs, floats)], tangents), floats)
 
     def pull(
         self, inputs: Sequence[Node], outputs: Sequence[Node], cotangents: Derivatives, needed: list[bool]
@@ -105,7 +105,7 @@ class UserRule:
         def push(tangents: list[Node]) -> Derivatives:
             return self.push(inputs, outputs, spread(tangents, needed))
 
-        return spread(transposed(push, [node.type for node in pick(inputs, needed)], cotangents), needed)
+        return spread(apply_transpose(push, [node.type for node in pick(inputs, needed)], cotangents), needed)
 
     def rehearse(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
         """Run the user's code once, for the sake of what it reads."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from gradkiln.array.operands import node_of, promoted
@@ -98,15 +99,17 @@ def _paired(function: str, input: Any, target: Any) -> tuple[Node, Node]:
     return prediction, wanted
 
 
-def floored(logarithm: Node) -> Node:
-    return where(logarithm < _LOWEST_LOG, _LOWEST_LOG, logarithm)
+def floored(function: Callable[[Node], Node], x: Node, pole: float) -> Node:
+    """A logarithm with a floor. It is not taken at its pole, where `check_numerics` would stop."""
+    logarithm = function(where(equal(x, pole), 1, x))
+    return where(equal(x, pole) | (logarithm < _LOWEST_LOG), _LOWEST_LOG, logarithm)
 
 
 def _binary_entropy(chance: Node, wanted: Node) -> Node:
     fixed = stop_gradient(chance)
     saturated = fixed * (1 - fixed) < _LEAST_VARIANCE
     held = where(saturated, fixed, chance)
-    losses = (wanted - 1) * floored(log1p(-held)) - wanted * floored(log(held))
+    losses = (wanted - 1) * floored(log1p, -held, -1) - wanted * floored(log, held, 0)
     # The last term is zero; it gives a saturated prediction the large but finite slope that it has in PyTorch.
     return losses + where(saturated, (chance - fixed) * ((fixed - wanted) / _LEAST_VARIANCE), 0)
 
@@ -150,7 +153,7 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     if log_target:
         losses = exp(wanted) * (wanted - estimate)
     else:
-        losses = where(equal(wanted, 0), 0, wanted * log(wanted)) - wanted * estimate
+        losses = where(equal(wanted, 0), 0, wanted * log(where(equal(wanted, 0), 1, wanted))) - wanted * estimate
     if reduction != "batchmean":
         return reduced("kl_div", losses, reduction)
     return wrap(reduce_sum(losses, range(losses.ndim)) / size_value((*estimate.shape, 1)[0], losses.dtype))
