@@ -129,7 +129,9 @@ def probability_cross_entropy(
     chances, axis = _scores(function, input)
     wanted = _target(function, target, chances, axis)
     require_within(function, "input", chances, 0, 1, "apply softmax first, or use cross_entropy")
-    return _class_loss(function, floored(log(chances)), None, wanted, weight, ignore_index, reduction, label_smoothing)
+    return _class_loss(
+        function, floored(log, chances, 0), None, wanted, weight, ignore_index, reduction, label_smoothing
+    )
 
 
 def nll_loss(
