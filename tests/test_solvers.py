@@ -129,6 +129,15 @@ def test_bounds(settings):
     np.testing.assert_allclose([*result.x["a"].tolist(), result.x["b"].item()], [-1, -3, 4], atol=1e-6)
 
 
+def test_bounds_as_scipy_lists_them():
+    def f(x):
+        return (x[0] + 3) ** 2 + (x[1] - 9) ** 2
+
+    assert gk.minimize(f, [1, 2], bounds=[(0, None), (2, 3)], jit=False).x.tolist() == [0, 3]
+    with pytest.raises(ValueError, match="two ways"):
+        gk.minimize(f, [1, 2], bounds=((0, 1), (2, 3)))
+
+
 def test_without_jit_the_function_may_branch_in_python():
     def f(x):
         return (x - 1) ** 2 if x > 0 else 1 - 2 * x
@@ -162,7 +171,7 @@ def test_a_start_that_gives_nan_is_no_success():
         ({"steps": -1}, "negative"),
         ({"method": "bfgs", "bounds": (-9, 9)}, "takes no bounds"),
         ({"bounds": (0, 9)}, "outside bounds"),
-        ({"bounds": [(0, 1), (0, 1), (0, 1)]}, "one tuple"),
+        ({"bounds": [(0, 1), (0, 1)]}, "one tuple"),
         ({"bounds": ([-9, -9], None)}, "shaped like x0"),
     ],
 )

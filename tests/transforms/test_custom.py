@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -50,6 +52,10 @@ def test_rules_hold_around_a_compiled_function():
     x = gk.tensor(X, requires_grad=True)
     gk.jit(lambda x: gk.sum(sine(x) + cosine(x)))(x).backward()
     assert_allclose(x.grad, np.cos(X) - np.sin(X))
+
+
+def test_a_copy_is_the_function_itself():
+    assert copy.deepcopy([sine])[0] is sine
 
 
 def test_eagerly_a_function_may_use_numpy_and_if():

@@ -249,6 +249,10 @@ def test_check_grads_accepts_what_is_right(dtype):
     gk.check_grads(f, ({"w": np.eye(3, dtype=dtype) + 1, "v": X.astype(dtype)}, 2, "text"), order=3)
 
 
+def test_check_grads_takes_a_module():
+    gk.check_grads(lambda layer, x: gk.tanh(layer(x)), (nn.Linear(3, 2, dtype=gk.float64), X), order=2)
+
+
 @pytest.mark.parametrize("mode", ["fwd", "rev"])
 def test_check_grads_finds_one_wrong_element(mode):
     error = np.where(np.arange(100) == 7, 1.01, 1)

@@ -72,7 +72,7 @@ def minimize(
     "l-bfgs", "bfgs", "cg", "newton-cg", "trust-ncg", "trust-krylov", "trust-exact" or "trust-constr", for which
     `steps` is a limit, and `tol` and `options` are SciPy's own.
 
-    `bounds` is (lower, upper), each None, a number, or nested like `x0`.
+    `bounds` is (lower, upper), each None, a number, or nested like `x0`; or a list of such pairs, one per number.
     With `jit=False` nothing is compiled, and the function may branch on values in Python.
     """
     return _optimize("minimize", function, x0, args, method, lr, steps, tol, bounds, options, jit)

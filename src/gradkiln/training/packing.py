@@ -22,6 +22,15 @@ def _is_numbers(value: Any) -> bool:
     return type(value) is list and bool(value) and all(is_weak(item) or _is_numbers(item) for item in value)
 
 
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(item is None or np.isscalar(item) for item in value)
+
+
+def _filled(bound: Any, absent: float) -> np.ndarray:
+    array = np.asarray(bound)
+    return np.where(np.equal(array, np.array(None)), absent, array).astype(np.float64)
+
+
 def _start(function: str, leaf: Any) -> Node:
     node = node_of(function, leaf, float64 if is_weak(leaf) or _is_numbers(leaf) else None)
     return node if node.dtype.kind == "f" else cast(node, float64)
@@ -63,13 +72,21 @@ class Packing:
         return lambda vector: function(self.unpack(vector), *extra)
 
     def limits(self, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The vectors of lower and upper bounds, each given as None, one number or a value for each part of x0."""
-        if not isinstance(bounds, tuple) or len(bounds) != 2:
+        """The vectors of lower and upper bounds, from (lower, upper) or from a list with such a pair per number."""
+        if isinstance(bounds, list) and len(bounds) == self.start.size and all(map(_is_pair, bounds)):
+            lower, upper = (_filled(side, absent) for side, absent in zip(zip(*bounds), (-np.inf, np.inf)))
+        elif not isinstance(bounds, tuple) or len(bounds) != 2:
             raise ValueError(
-                f"{self.function}: got bounds={bounds!r:.60}; pass one tuple (lower, upper), "
-                "each of them None, a number, or nested like x0"
+                f"{self.function}: got bounds={bounds!r:.60}; pass one tuple (lower, upper), each of them None, a "
+                f"number or nested like x0, or a list of {self.start.size} tuples (lower, upper)"
             )
-        lower, upper = self._limit(bounds[0], -np.inf), self._limit(bounds[1], np.inf)
+        elif self.start.size == 2 and all(map(_is_pair, bounds)) and self.function != "least_squares":
+            # SciPy's `minimize` reads this as a pair for each number, and its `least_squares` as (lower, upper).
+            raise ValueError(
+                f"{self.function}: bounds={bounds!r} can be read two ways; write a list, [(lower, upper), (lower, upper)]"
+            )
+        else:
+            lower, upper = self._limit(bounds[0], -np.inf), self._limit(bounds[1], np.inf)
         if not np.all((lower <= self.start) & (self.start <= upper)):
             raise ValueError(f"{self.function}: x0 is outside bounds=(lower, upper); start within them")
         return lower, upper
@@ -78,10 +95,8 @@ class Packing:
         try:
             uniform = bound is None or is_weak(bound)
             parts = [bound] * len(self.types) if uniform else self.structure.flatten_up_to(bound)
-            arrays = [np.where(np.equal(np.asarray(part), np.array(None)), absent, np.asarray(part)) for part in parts]
-            return np.concatenate(
-                [np.broadcast_to(array, shape).ravel() for array, (shape, _) in zip(arrays, self.types)]
-            ).astype(np.float64)
+            arrays = [np.broadcast_to(_filled(part, absent), shape) for part, (shape, _) in zip(parts, self.types)]
+            return np.concatenate([array.ravel() for array in arrays])
         except ValueError as error:
             raise ValueError(f"{self.function}: each bound must be nested and shaped like x0: {error}") from None
 

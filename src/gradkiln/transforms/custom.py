@@ -51,6 +51,10 @@ class _Custom:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self._function)
 
+    def __reduce__(self) -> str:
+        """Like any function, it is pickled by name and never copied."""
+        return str(getattr(self, "__qualname__", self._name))
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not self._rules:
             raise TypeError(
