@@ -198,7 +198,8 @@ SLICE = define_linear(
 
 def assemble(base: Node, pieces: Sequence[Piece]) -> Node:
     """`base` with disjoint pieces written over it: concatenation, padding and slice assignment."""
-    pieces = [piece for piece in pieces if 0 not in piece.value.shape]
+    # An empty result keeps its pieces, so that it stays on their tape.
+    pieces = [piece for piece in pieces if 0 not in piece.value.shape or 0 in base.shape]
     if not pieces:
         return base
     if pieces[0].value.shape == base.shape and pieces[0].place == whole(base.ndim):
