@@ -19,7 +19,7 @@ from gradkiln.nn.activations import (
 )
 from gradkiln.nn.attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
 from gradkiln.nn.basic import Dropout, Dropout2d, Embedding, Flatten, Identity, Linear, Unflatten
-from gradkiln.nn.cells import Gated, GRUCell, GRUStep, LSTMCell, LSTMStep, PlainStep, RNNCell, Weights
+from gradkiln.nn.cells import GRUCell, LSTMCell, RNNCell
 from gradkiln.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from gradkiln.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from gradkiln.nn.losses import (
@@ -66,15 +66,12 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GRUCell",
-    "GRUStep",
-    "Gated",
     "GroupNorm",
     "HuberLoss",
     "Identity",
     "KLDivLoss",
     "L1Loss",
     "LSTMCell",
-    "LSTMStep",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -91,7 +88,6 @@ __all__ = [
     "PReLU",
     "Parameter",
     "ParameterList",
-    "PlainStep",
     "ProbabilityCrossEntropyLoss",
     "RMSNorm",
     "RNNCell",
@@ -109,7 +105,6 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
-    "Weights",
     "functional",
     "functional_call",
     "init",

@@ -35,9 +35,9 @@ class Layer(Module):
             value = getattr(self, name, argument.default)
             if name == "bias" and not isinstance(value, bool):
                 value = value is not None
-            if isinstance(value, tuple) and set(value) == {argument.default}:
+            if isinstance(value, tuple) and all(item == argument.default for item in value):
                 continue
-            if not isinstance(value, Tensor | Module) and not callable(value) and value != argument.default:
+            if isinstance(value, int | float | str | tuple | list | None) and value != argument.default:
                 shown.append(f"{name}={value!r}")
         return ", ".join(shown)
 

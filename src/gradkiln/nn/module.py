@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from gradkiln.array import tree
+from gradkiln.array.operands import node_of
 from gradkiln.array.scope import attributes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Parameter, Tensor, assign, read, view_of, wrap
 from gradkiln.core import dtypes
 from gradkiln.core.basics import cast, zeros
+from gradkiln.core.context import context
 from gradkiln.core.node import stop_gradient
 from gradkiln.nn.arguments import check_device, float_type
 from gradkiln.nn.loading import IncompatibleKeys, load_state
@@ -31,6 +33,8 @@ class Module(Stateful):
     _unsaved_names: tuple[str, ...] = ()
     # In a copy made for a transform: the attributes that take a parameter's place, each with a token of identity.
     _stand_ins: tuple[tuple[str, object], ...] = ()
+    # In a copy made during a trace: the module that it was copied from, and the attributes as they were found there.
+    _source: tuple[Module, dict[str, Any]] | None = None
 
     def __init__(self) -> None:
         self.training = True
@@ -60,6 +64,8 @@ class Module(Stateful):
                 )
             if name in attributes(self).get("_buffer_names", ()):
                 _check_buffer(f"{type(self).__name__}.{name}", value)
+        elif value is not None and name in attributes(self).get("_buffer_names", ()):
+            delattr(self, name)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -195,7 +201,10 @@ class Module(Stateful):
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> OrderedDict[str, Tensor]:
         """Snapshots of the parameters and buffers by name, or with `keep_vars` those tensors themselves."""
         return OrderedDict(
-            (prefix + name, value if keep_vars else view_of(value, stop_gradient(read(value)), sealed=True))
+            (
+                prefix + name,
+                value if keep_vars else view_of(value, stop_gradient(node_of("state_dict", value)), sealed=True),
+            )
             for name, _, value in self._entries(Module._own_state, distinct=False)
             if value is not None
         )
@@ -265,7 +274,10 @@ class Module(Stateful):
         return self.to(dtypes.float64)
 
     def cpu(self) -> Self:
-        return self
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
 
     def summary(self) -> str:
         """A table of the modules with their parameters' shapes and counts, and the totals. Print it."""
@@ -293,6 +305,15 @@ def _check_buffer(function: str, value: Any) -> None:
         raise TypeError(f"{function}: got {type(value).__name__} for a buffer; pass a tensor, such as gk.tensor(data)")
 
 
+def _lasting_attribute(module: Module, name: str) -> Any:
+    """A copy that a compiled function returns holds that trace's stand-ins for buffers; give the real ones instead."""
+    value = getattr(module, name)
+    if context.scope is not None or module._source is None or not isinstance(value, Tensor | tuple):
+        return value
+    source, found = module._source
+    return _lasting_attribute(source, name) if found.get(name) is value and hasattr(source, name) else value
+
+
 def copy_with(root: Module, replacements: Mapping[str, Any]) -> Module:
     """A shallow copy of the tree, with the named parameters and buffers replaced wherever they are shared."""
     substitutes: dict[object, tuple[object, Any]] = {}
@@ -306,8 +327,9 @@ def copy_with(root: Module, replacements: Mapping[str, Any]) -> Module:
         # Each attribute is fetched by name, so that a trace watches it on the original.
         fields = attributes(copies[id(module)])
         for name in vars(module):
-            value = getattr(module, name)
+            value = _lasting_attribute(module, name)
             fields[name] = copies[id(value)] if isinstance(value, Module) else value
+        fields["_source"] = None if context.scope is None else (module, dict(fields))
         tokens = dict(module._stand_ins)
         for name, identity, _ in module._own_parameters():
             if identity in substitutes:

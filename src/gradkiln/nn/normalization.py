@@ -141,10 +141,10 @@ class _BatchNorm(_Normalization):
             raise ValueError(f"{name}: got shape {x.shape}; pass {layouts}")
         uses_batch = self.training or self.running_mean is None
         counts = self.training and self.track_running_stats
-        running = (self.running_mean, self.running_var) if counts or not uses_batch else (None, None)
+        mean, variance = (self.running_mean, self.running_var) if counts or not uses_batch else (None, None)
         seen = read(self.num_batches_tracked) + 1 if counts else None
         momentum = wrap(1 / cast(seen, float64)) if self.momentum is None and seen is not None else self.momentum
-        result = functional.batch_norm(wrap(x), *running, self.weight, self.bias, uses_batch, momentum, self.eps)
+        result = functional.batch_norm(wrap(x), mean, variance, self.weight, self.bias, uses_batch, momentum, self.eps)
         if seen is not None:
             assign(self.num_batches_tracked, seen)
         return result

@@ -13,6 +13,7 @@ from gradkiln.nn.cells import Gated, GRUStep, LSTMStep, PlainStep, Weights
 from gradkiln.nn.functional.noise import drop
 from gradkiln.nn.functional.sequences import checked_lengths, masked, run_over_time, swap_time, valid_steps
 from gradkiln.nn.layer import Rate
+from gradkiln.nn.utils.rnn import PackedSequence
 from gradkiln.primitives.movement import concatenate, slice_axis
 
 
@@ -60,19 +61,27 @@ class _Recurrent(Gated):
         last, outputs = run_over_time(step, [wrap(part) for part in start], self._drive(x, weights), valid, reverse)
         return [read(part) for part in last], outputs
 
-    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Any, Any]:
         """The last layer's output at every step, and the final state, which can start the next call.
 
         The input is (time, batch, input_size), with `batch_first` (batch, time, input_size), or one sequence.
         A state is (layers · directions, batch, width) whatever `batch_first` is. With `lengths`, outputs are zero
         past each sequence's end and the final state is the one at that end.
         """
+        if not isinstance(input, PackedSequence):
+            return self._run_layers(input, hx, lengths, self.batch_first)
+        if lengths is not None:
+            raise TypeError(f"{type(self).__name__}: a PackedSequence has its lengths already; leave out lengths=")
+        outputs, state = self._run_layers(input.padded, hx, input.lengths, False)
+        return PackedSequence(outputs, input.lengths), state
+
+    def _run_layers(self, input: Any, hx: Any, lengths: Any, batch_first: bool) -> tuple[Tensor, Any]:
         name = type(self).__name__
         x = node_of(name, input)
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
-            order = "batch, time" if self.batch_first else "time, batch"
+            order = "batch, time" if batch_first else "time, batch"
             raise ValueError(f"{name}: got shape {x.shape}; pass ({order}, {self.input_size}), or one sequence")
-        swapped = self.batch_first and x.ndim == 3
+        swapped = batch_first and x.ndim == 3
         x = swap_time(x, swapped)
         steps, batch = x.shape[0], x.shape[1:-1]
         starts = self._start(hx, x, (self.num_layers * len(self._directions()), *batch))

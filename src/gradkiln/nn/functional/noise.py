@@ -9,12 +9,13 @@ from typing import Any
 
 from gradkiln.array import random
 from gradkiln.array.operands import Scalar, as_tensor, node_of, promoted
-from gradkiln.array.tensor import Tensor, read, wrap
+from gradkiln.array.tensor import Tensor, assign, read, wrap
 from gradkiln.core.basics import cast, where
 from gradkiln.core.dtypes import float64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, broadcast_shapes
-from gradkiln.nn.arguments import check_fraction, deliver, float_input
+from gradkiln.nn.arguments import check_fraction, deliver, float_input, require_within
+from gradkiln.primitives.logic import equal
 
 _mask_source: ContextVar[random.Generator] = ContextVar("mask_source", default=random.default_generator)
 
@@ -36,7 +37,14 @@ def drops(rate: Any, training: bool) -> bool:
 def keep_mask(shape: Shape, rate: Any) -> tuple[Node, Node]:
     """Which elements dropout keeps, and the float64 factor for them."""
     chance = 1 - node_of("dropout", rate, float64)
-    return read(_mask_source.get().bernoulli(wrap(chance, Scalar), shape)), where(chance > 0, 1 / chance, 0)
+    if chance.value is None:
+        require_within("dropout", "rate", chance, 0, 1, "pass a probability")
+    generator = _mask_source.get()
+    before = read(generator.counter)
+    kept = read(generator.bernoulli(wrap(chance, Scalar), shape))
+    if isinstance(rate, Scalar):  # A plain 0.0 draws nothing, so neither may one that is known only at run time.
+        assign(generator.counter, where(equal(read(rate), 0), before, read(generator.counter)))
+    return kept, where(chance > 0, 1 / chance, 0)
 
 
 def apply_mask(x: Node, kept: Node, factor: Node) -> Node:

@@ -33,7 +33,7 @@ def _margin(x: Node, axis: int, width: int, before: bool, mode: str) -> Node:
 
 def padded(function: str, x: Node, widths: Widths, mode: str = "constant", value: Any = 0) -> Node:
     first = x.ndim - len(widths)
-    grown = [tuple(0 if is_negative(width) else width for width in pair) for pair in widths]
+    grown = [(0 if is_negative(before) else before, 0 if is_negative(after) else after) for before, after in widths]
     if mode != "constant":
         for axis, (before, after) in enumerate(grown, first):
             needed = {"reflect": max(before, after) + 1, "circular": max(before, after), "replicate": 1}[mode]
