@@ -88,6 +88,12 @@ def test_sizes_that_depend_on_data_say_what_to_use_in_a_trace(function, advice):
         gk.jit(function)(x)
 
 
+def test_an_empty_mask_selects_nothing():
+    x, mask = gk.ones((2, 3)), np.zeros((2, 0), bool)
+    x[mask] = 5
+    assert (x[mask].shape, x.sum()) == ((0,), 6)
+
+
 def test_many_axes():
     array = np.arange(2.0**15).reshape((2,) * 15)
     index = (1, ..., [1, 0], slice(None, None, -1))

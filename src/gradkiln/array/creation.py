@@ -19,7 +19,7 @@ from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, default_float, float64, int64
 from gradkiln.core.node import Node, constant
 from gradkiln.core.shapes import as_shape, broadcast_shapes
-from gradkiln.primitives.arithmetic import floor
+from gradkiln.primitives.arithmetic import floor, maximum
 from gradkiln.primitives.logic import equal
 from gradkiln.primitives.movement import iota, iota_along, size_value
 from gradkiln.primitives.transcendental import power
@@ -126,9 +126,10 @@ def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> t
     first, last = node_of(function, start, float64), node_of(function, stop, float64)
     span = last - first
     positions = iota_along((count, *span.shape), 0)
-    values = cast(positions, float64) * (span / max(count - bool(endpoint), 1)) + first
-    values = where(equal(positions, 0), first, values)
-    return where(equal(positions, count - 1), last, values) if endpoint and count > 1 else values, natural
+    intervals = size_value(count - bool(endpoint), int64)
+    values = cast(positions, float64) * (span / cast(maximum(intervals, 1), float64)) + first
+    # The ends are exact, and a lone value is the start.
+    return where(equal(positions, 0), first, where(equal(positions, intervals), last, values)), natural
 
 
 def linspace(

@@ -126,7 +126,8 @@ class _Selection:
             else:
                 sizes = shape[axis : axis + (spare if item is Ellipsis else _axes_taken(item))]
                 if item is not Ellipsis:
-                    if item.dtype.kind == "b" and item.shape != sizes:
+                    # The standard lets a mask's axis be empty, whatever the size it meets.
+                    if item.dtype.kind == "b" and any(own != 0 and own != size for own, size in zip(item.shape, sizes)):
                         raise IndexError(f"indexing: a mask of shape {item.shape} does not match axes of sizes {sizes}")
                     picks.append((turn, len(view)))
                     self.arrays.append((len(view), item if sizes else wrap(reshape(read(item), (1,)))))
@@ -171,7 +172,7 @@ class _Selection:
             return None
         axis, mask = self.arrays[0]
         trailing = len(self.view) - axis - mask.ndim
-        if any(size != 1 for size in value.shape[: max(value.ndim - trailing, 0)]):
+        if 0 in mask.shape or any(size != 1 for size in value.shape[: max(value.ndim - trailing, 0)]):
             return None
         return reshape(read(mask), mask.shape + (1,) * trailing)
 
