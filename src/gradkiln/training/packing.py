@@ -83,7 +83,7 @@ class Packing:
         elif self.start.size == 2 and all(map(_is_pair, bounds)) and self.function != "least_squares":
             # SciPy's `minimize` reads this as a pair for each number, and its `least_squares` as (lower, upper).
             raise ValueError(
-                f"{self.function}: bounds={bounds!r} can be read two ways; write a list, [(lower, upper), (lower, upper)]"
+                f"{self.function}: bounds={bounds!r} can be read two ways; write [(lower, upper), (lower, upper)]"
             )
         else:
             lower, upper = self._limit(bounds[0], -np.inf), self._limit(bounds[1], np.inf)
