@@ -10,6 +10,7 @@ from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
 from gradkiln.array.namespace import *  # noqa: F403
 from gradkiln.array.tensor import Tensor
 from gradkiln.staging.function import jit
+from gradkiln.training import launcher as _launcher
 from gradkiln.transforms.control_flow import checkpoint, cond, fori_loop, scan, switch, while_loop
 from gradkiln.transforms.differentiation import (
     grad,
@@ -56,6 +57,8 @@ __all__ += _namespace.__all__
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
 _LAZY: dict[str, str | None] = {
     # One line each.
+    "get_num_threads": "gradkiln.backends.c.runtime",
+    "set_num_threads": "gradkiln.backends.c.runtime",
     "ShapeDtypeStruct": "gradkiln.transforms.host",
     "check_grads": "gradkiln.transforms.checking_gradients",
     "custom_jvp": "gradkiln.transforms.custom",
@@ -79,6 +82,10 @@ _LAZY: dict[str, str | None] = {
     "History": "gradkiln.training.history",
     "random": None,
 }
+
+# A rank may fail long before it trains, as when it reads its data, and the others must not wait for it.
+if _launcher.has_other_ranks():
+    _launcher.abort_on_uncaught_exceptions()
 
 
 def __getattr__(name: str) -> Any:

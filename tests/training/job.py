@@ -107,5 +107,11 @@ def resumable_together(folder, *mishap):
     resumable(folder, *mishap, together=True)
 
 
+def fail_before_joining(folder):
+    if (os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]) == "1":
+        gk.data.mnist(folder)
+    distributed.rank()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

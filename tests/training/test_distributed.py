@@ -65,3 +65,8 @@ def test_a_failing_rank_ends_the_job_which_then_resumes(tmp_path):
         assert status == 0 and ("stopped by interrupt after 23 steps" in output) == bool(mishap), output
     for name in ("result", "checkpoint"):
         np.testing.assert_equal(read_safetensors("test", tmp_path / name), read_safetensors("test", undisturbed / name))
+
+
+def test_a_rank_that_fails_before_it_starts_mpi_ends_the_job(tmp_path):
+    status, output = launch(2, "fail_before_joining", tmp_path)
+    assert status != 0 and "train-images-idx3-ubyte (or" in output, output

@@ -21,9 +21,9 @@ from gradkiln.core.primitive import Primitive
 from gradkiln.formats.checkpoints import restore, states_of
 from gradkiln.optim.numbers import single_number
 from gradkiln.primitives.movement import concatenate, slice_axis
+from gradkiln.training import launcher
 from gradkiln.training.team import Team
 
-_LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _SPIN_SECONDS = 0.02
 
 
@@ -44,7 +44,7 @@ class World(Team):
         self._mpi = MPI
         self._ranks = MPI.COMM_WORLD.Dup()  # The user's own messages cannot mix with ours.
         self.rank, self.size = self._ranks.Get_rank(), self._ranks.Get_size()
-        if self.size == 1 and any(os.environ.get(name, "1") != "1" for name in _LAUNCHER_SIZES):
+        if self.size == 1 and launcher.has_other_ranks():
             raise RuntimeError(
                 "distributed: several processes were started, but each is alone, as this mpiexec belongs to another "
                 "MPI than the one that mpi4py loaded; use the mpiexec beside your python"
@@ -53,7 +53,7 @@ class World(Team):
         self._exchanges = 0
         self._previous_left_after: int | None = None
         if self.size > 1:
-            sys.excepthook = functools.partial(self._abort_on_exception, sys.excepthook)
+            launcher.abort_on_uncaught_exceptions()
             atexit.register(self._leave)
             self._share_cores()
 
@@ -63,19 +63,6 @@ class World(Team):
         sharers = sum(name == host and bool(cores & own) for name, cores in self.gather((host, own)))
         if not os.environ.get("GRADKILN_THREADS"):
             gk.set_num_threads(max(1, min(gk.get_num_threads(), len(own) // sharers)))
-
-    def _abort(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(0.2)  # The launcher drops output that it has not forwarded yet.
-        self._mpi.COMM_WORLD.Abort(1)
-
-    def _abort_on_exception(self, report: Any, *exception: Any) -> None:
-        try:
-            print(f"rank {self.rank} of {self.size} failed:", file=sys.stderr)
-            report(*exception)
-        finally:
-            self._abort()
 
     def _has_previous_left(self) -> bool:
         if self._previous_left_after is None and self._ranks.Iprobe(self._previous):
@@ -100,7 +87,7 @@ class World(Team):
                     "every rank must take the same steps",
                     file=sys.stderr,
                 )
-                self._abort()
+                launcher.abort_job()
             else:
                 time.sleep(0.0001)
         self._exchanges += 1

@@ -1,0 +1,39 @@
+"""Ending a whole MPI job when one rank fails, even before that rank has started MPI."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+
+def has_other_ranks() -> bool:
+    """Whether `mpiexec` started this process as one of several."""
+    return any(os.environ.get(name, "1") != "1" for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+
+
+def abort_job() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.2)  # The launcher drops output that it has not forwarded yet.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.COMM_WORLD.Abort(1)
+    # After an error status MPICH's launcher lets the others wait for this rank for ever. After a signal it ends them.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _report_and_abort(report: Any, *exception: Any) -> None:
+    try:
+        report(*exception)
+    finally:
+        abort_job()
+
+
+def abort_on_uncaught_exceptions() -> None:
+    if getattr(sys.excepthook, "func", None) is not _report_and_abort:
+        sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
