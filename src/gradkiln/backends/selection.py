@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -12,13 +15,29 @@ from gradkiln.core.body import Body
 
 
 def make_executable(body: Body, updates: Mapping[int, int]) -> Executable:
+    # The compiler is imported here, so that programs which never compile do not wait for it.
+    from gradkiln.backends.c.executable import NativeExecutable
+    from gradkiln.backends.c.toolchain import find_toolchain
+
+    toolchain = find_toolchain()
+    if toolchain is not None:
+        return NativeExecutable(body, updates, toolchain)
+    _warn_once()
     return NumpyExecutable(body, updates)
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "jit: no C compiler was found, so compiled functions run on NumPy, which is far slower. Install gcc or clang, "
+        "or run: pip install ziglang",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def compile_function(body: Body) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     """A body as a compiled function from arrays to new arrays."""
-    import threading
-
     executable = make_executable(body, {})
     lock = threading.Lock()
 

@@ -36,8 +36,8 @@ sigmoid = _inline("sigmoid", _sigmoid, lambda change, result, x: change * (resul
 
 log2 = _libm("log2", np.log2, lambda change, result, x: change / (x * math.log(2)))
 log10 = _libm("log10", np.log10, lambda change, result, x: change / (x * math.log(10)))
-sin: Elementwise = _libm("sin", np.sin, lambda change, result, x: change * cos(x))
-cos: Elementwise = _libm("cos", np.cos, lambda change, result, x: -change * sin(x))
+sin: Elementwise = _inline("sin", np.sin, lambda change, result, x: change * cos(x))
+cos: Elementwise = _inline("cos", np.cos, lambda change, result, x: -change * sin(x))
 tan = _libm("tan", np.tan, lambda change, result, x: change * (1 + result * result))
 asin = _libm("asin", np.arcsin, lambda change, result, x: change / sqrt((1 - x) * (1 + x)))
 acos = _libm("acos", np.arccos, lambda change, result, x: -change / sqrt((1 - x) * (1 + x)))

@@ -9,12 +9,11 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradkiln.array import tree
 from gradkiln.array.operands import Scalar, node_of
 from gradkiln.array.tensor import wrap
-from gradkiln.backends.executable import Executable
 from gradkiln.core.body import Body
 from gradkiln.core.context import context
 from gradkiln.core.dtypes import float64
@@ -24,6 +23,10 @@ from gradkiln.staging.fast_call import Entry, fast_call
 from gradkiln.staging.specialization import STALE, Specialization
 from gradkiln.staging.trace import trace_call
 from gradkiln.transforms.tracing import with_tensors
+
+if TYPE_CHECKING:
+    from gradkiln.backends.c.profile import Profile
+    from gradkiln.compiler.program import Program
 
 _KEPT_VERSIONS = 64
 _WARN_AT_COMPILES = 16
@@ -119,8 +122,32 @@ class Compiled:
             return self._versions[0][1]
         return self._compile(Arguments(arguments, keywords))
 
-    def executable(self, /, *arguments: Any, **keywords: Any) -> Executable:
-        return self._version(arguments, keywords).executable
+    def _native(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        executable = self._version(arguments, keywords).executable
+        if not hasattr(executable, "program"):
+            raise RuntimeError(f"{name}: without a C compiler there is no native code; install gcc, clang or ziglang")
+        return executable
+
+    def program(self, /, *arguments: Any, **keywords: Any) -> Program:
+        """The kernels and loops that the compiler made, which print as a listing."""
+        return self._native("program", arguments, keywords).program
+
+    def source(self, /, *arguments: Any, **keywords: Any) -> str:
+        """The generated C."""
+        return self._native("source", arguments, keywords).source
+
+    def arena_size(self, /, *arguments: Any, **keywords: Any) -> int:
+        """The bytes that hold all temporaries. They are allocated once, when compiling."""
+        return self.program(*arguments, **keywords).arena_bytes
+
+    def profile(self, /, *arguments: Any, **keywords: Any) -> Profile:
+        """Time, arithmetic and bytes for each kernel, on these arguments and a copy of the state."""
+        from gradkiln.backends.c.profile import profile
+
+        given = Arguments(arguments, keywords)
+        version = self._compile(given)
+        self._promote(self._arguments_for(version, given).key, version)
+        return profile(self._native("profile", (), {}), version.input_values(self._arguments_for(version, given)), 0.5)
 
     def graph(self, /, *arguments: Any, **keywords: Any) -> Body:
         """The traced graph, which prints as a listing."""

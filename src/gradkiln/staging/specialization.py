@@ -165,6 +165,11 @@ class Specialization:
             self.epoch[0] = epoch
         return trace.returned.fill(outputs)
 
+    def input_values(self, arguments: Arguments) -> list[np.ndarray]:
+        """What a call now would read, slot by slot."""
+        self._adopt_gradients()
+        return [node.value for node in self._operands(arguments, [state.fetch() for state in self.trace.state])]
+
     def _adopt_gradients(self) -> None:
         """Move each gradient that the function reads into the cell where it expects it."""
         for state in self.trace.state:

@@ -132,7 +132,11 @@ class _JitScope(Scope):
 
     def _is_replaceable(self, value: Any) -> bool:
         """Whether any other tensor of its type could take this one's place in the attribute."""
-        if not isinstance(value, Tensor) or isinstance(value, Parameter | Scalar | StreamPosition) or value in self.pinned:
+        if (
+            not isinstance(value, Tensor)
+            or isinstance(value, Parameter | Scalar | StreamPosition)
+            or value in self.pinned
+        ):
             return False
         return value._scope is None and not read_in(None, value).tracked
 

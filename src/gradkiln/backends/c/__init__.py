@@ -1,1 +1,1 @@
-"""."""
+"""Rendering a `Program` as C, building it, and running it."""

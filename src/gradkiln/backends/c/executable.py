@@ -1,0 +1,115 @@
+"""A body compiled to native code."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradkiln.backends.c.render import HOST_FAILED, INTERRUPTED, Source, Table, host_calls
+from gradkiln.backends.c.runtime import HostFunction, Runtime, get_num_threads
+from gradkiln.backends.c.toolchain import Toolchain
+from gradkiln.backends.executable import Executable, allocate
+from gradkiln.compiler.cost import cycles
+from gradkiln.compiler.pipeline import compile_body
+from gradkiln.compiler.program import Program
+from gradkiln.core.body import Body
+from gradkiln.core.context import describe_source
+from gradkiln.core.node import Type, quietly
+from gradkiln.primitives.indexing import CHECKED_INDEX, index_error
+
+_BRIEF_CYCLES = 20_000
+"""A call this short keeps the interpreter's lock: giving it up and taking it back would be much of its time."""
+
+_ENTRY = """
+#if defined(_WIN32)
+__declspec(dllexport)
+#endif
+int gk_run(void *const *table) {{ return {name}(table); }}
+"""
+
+
+def _array_at(address: int | None, shape: Any, dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address or 0) if size else None)
+
+
+class NativeExecutable(Executable):
+    def __init__(
+        self, body: Body, updates: Mapping[int, int], toolchain: Toolchain, timed: Program | None = None
+    ) -> None:
+        """With `timed`, that program is run on one thread and adds each statement's nanoseconds to `times`."""
+        super().__init__(body, updates)
+        self.toolchain = toolchain
+        self.program = program = timed or compile_body(body, updates, toolchain.target(get_num_threads()))
+        try:
+            self.arena = allocate((program.arena_bytes,), np.dtype(np.uint8))
+        except (MemoryError, ValueError):
+            raise MemoryError(
+                f"jit: the function needs {program.arena_bytes / 2**30:.1f} GiB for its temporaries, which is not "
+                "available; use a smaller batch, or gk.checkpoint"
+            ) from None
+        source = Source(program.target)
+        name = source.add(program, timed=timed is not None)
+        self.source = source.text() + _ENTRY.format(name=name)
+
+        self.layout = layout = Table(program)
+        self.table = (ctypes.c_void_p * layout.size)()
+        self.failure = np.zeros(1 + len(program.failures), np.int64)
+        self.runtime = Runtime()
+        self._error: BaseException | None = None
+        self._host_calls = host_calls(program)
+        if self._host_calls:
+            self.runtime.host = HostFunction(self._call_host)
+        hosted = "gk_runtime" in self.source
+        if hosted:
+            self.runtime.connect(toolchain, serial=timed is not None)
+        for buffer in layout.constants:
+            self.table[layout.index[buffer]] = buffer.value.ctypes.data
+        self.table[layout.arena], self.table[layout.failure] = self.arena.ctypes.data, self.failure.ctypes.data
+        self.table[layout.runtime] = ctypes.addressof(self.runtime)
+        brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
+        self.library = toolchain.load(self.source, keep_gil=brief)
+        self.call = functools.partial(self.library.gk_run, ctypes.byref(self.table))
+
+    def point(self, slot: int, array: np.ndarray) -> None:
+        super().point(slot, array)
+        self.table[slot] = array.ctypes.data
+
+    def _call_host(self, number: int, addresses: Any) -> int:
+        try:
+            self.is_running = True
+            node = self._host_calls[number].node
+            inputs = [_array_at(addresses[place], *operand.type).copy() for place, operand in enumerate(node.inputs)]
+            values = quietly().run(node.primitive.evaluate, *inputs, **node.params)
+            types: list[Type] = list(node.shape) if node.primitive.many else [node.type]
+            for place, (type_, value) in enumerate(
+                zip(types, values if node.primitive.many else [values], strict=True), len(inputs)
+            ):
+                _array_at(addresses[place], *type_)[...] = value
+        except BaseException as error:  # It cannot pass through C, so the call ends and raises it.
+            self._error = error
+            return 1
+        finally:
+            self.is_running = False
+        return 0
+
+    def raise_failure(self, status: int) -> None:
+        if status == INTERRUPTED:
+            raise self.runtime.take_error()
+        if status == HOST_FAILED:
+            error, self._error = self._error, None
+            raise error or KeyboardInterrupt
+        node, value = self.program.failures[status - 1], int(self.failure[status])
+        self.failure[0] = 0
+        try:
+            if node.primitive is CHECKED_INDEX:
+                raise index_error(value, **node.params)
+            node.primitive.evaluate(np.array(False), **node.params)
+        except Exception as error:
+            error.add_note(f"in compiled code, from {describe_source(node.source)}")
+            raise

@@ -1,0 +1,37 @@
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Arithmetic is as written: a multiply and an add fuse only where a helper says so. GCC ignores the standard pragma. */
+#if defined(__clang__)
+#pragma STDC FP_CONTRACT OFF
+#define GK_INDEPENDENT
+#define GK_UNROLL
+#define GK_ROLLED _Pragma("nounroll")
+#elif defined(__GNUC__)
+#ifndef GK_FLAGS_GIVEN
+#pragma GCC optimize("fp-contract=off", "no-trapping-math", "tree-vectorize")
+#endif
+#define GK_INDEPENDENT _Pragma("GCC ivdep")
+#define GK_UNROLL _Pragma("GCC unroll 16")
+#define GK_ROLLED _Pragma("GCC unroll 1")
+#else
+#if defined(_MSC_VER)
+#pragma fp_contract(off)
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif
+#define GK_INDEPENDENT
+#define GK_UNROLL
+#define GK_ROLLED
+#endif
+
+#if defined(__GNUC__)
+#define GK_INLINE static inline __attribute__((always_inline, unused))
+#define GK_FUNCTION static __attribute__((noinline))
+#define GK_RESTRICT __restrict
+#else
+#define GK_INLINE static inline
+#define GK_FUNCTION static
+#define GK_RESTRICT
+#endif

@@ -1,0 +1,37 @@
+/* to[column][row] = from[row][column], for at least 4 of each. The last block of a ragged edge overlaps its neighbour. */
+GK_FUNCTION void GK_NAME(
+    const GK_T *GK_RESTRICT from, int64_t from_stride, GK_T *GK_RESTRICT to, int64_t to_stride, int64_t rows, int64_t columns
+) {
+#if GK_SHUFFLES && GK_VECTOR_BYTES >= 32 && GK_SIZE == 4
+    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+    typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+    if (rows >= 8) {
+        /* Sixteen columns at a time use up each cache line that is read. */
+        for (int64_t band = 0; band < columns; band += 16) for (int64_t i = 0; i < rows; i += 8) {
+            for (int64_t j = band; j < band + 16 && j < columns; j += 4) {
+                int64_t row = i + 8 > rows ? rows - 8 : i, column = j + 4 > columns ? columns - 4 : j;
+                const float *in = from + row * from_stride + column;
+                float *out = to + column * to_stride + row;
+#define GK_PAIR(k) __builtin_shufflevector( \
+    *(const four *)(in + k * from_stride), *(const four *)(in + (k + 4) * from_stride), 0, 1, 2, 3, 4, 5, 6, 7)
+                eight a = GK_PAIR(0), b = GK_PAIR(1), c = GK_PAIR(2), d = GK_PAIR(3);
+#undef GK_PAIR
+                eight low_ab = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+                eight high_ab = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+                eight low_cd = __builtin_shufflevector(c, d, 0, 8, 1, 9, 4, 12, 5, 13);
+                eight high_cd = __builtin_shufflevector(c, d, 2, 10, 3, 11, 6, 14, 7, 15);
+                *(eight *)out = __builtin_shufflevector(low_ab, low_cd, 0, 1, 8, 9, 4, 5, 12, 13);
+                *(eight *)(out + to_stride) = __builtin_shufflevector(low_ab, low_cd, 2, 3, 10, 11, 6, 7, 14, 15);
+                *(eight *)(out + 2 * to_stride) = __builtin_shufflevector(high_ab, high_cd, 0, 1, 8, 9, 4, 5, 12, 13);
+                *(eight *)(out + 3 * to_stride) = __builtin_shufflevector(high_ab, high_cd, 2, 3, 10, 11, 6, 7, 14, 15);
+            }
+        }
+        return;
+    }
+#endif
+    for (int64_t band = 0; band < columns; band += 8) for (int64_t row = 0; row < rows; row++) {
+        for (int64_t column = band; column < band + 8 && column < columns; column++) {
+            to[column * to_stride + row] = from[row * from_stride + column];
+        }
+    }
+}

@@ -1,0 +1,167 @@
+"""The loops of a kernel, in forms that C compilers vectorise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, combine, neutral, suffix, value_type
+from gradkiln.compiler.axes import transposed_axes
+from gradkiln.compiler.program import Kernel, Store
+from gradkiln.compiler.target import Target
+
+_ROW = 256
+"""Elements of a row that a reduction keeps on the stack at a time."""
+
+
+def index_type(kernel: Kernel) -> str:
+    return (
+        "int"
+        if all(access.buffer.size < 2**30 for access in kernel.reads() + kernel.writes()) and kernel.points < 2**30
+        else "int64_t"
+    )
+
+
+def nest(kernel: Kernel, axes: Iterable[int], lines: list[str], hint: str = "") -> list[str]:
+    """`lines` inside a loop for each axis."""
+    for axis in reversed(list(axes)):
+        lines = braces(
+            f"{hint}for ({index_type(kernel)} i{axis} = 0; i{axis} < {kernel.sizes[axis]}; i{axis}++)", lines
+        )
+    return lines
+
+
+def positions(kernel: Kernel) -> list[str]:
+    return [f"i{axis}" for axis in range(len(kernel.sizes))]
+
+
+def _reductions(kernel: Kernel) -> list[tuple[str, Store]]:
+    return [(f"total{number}", store) for number, store in enumerate(kernel.stores) if store.reduces]
+
+
+def _axes(kernel: Kernel, axes: Iterable[int], reduced: bool) -> list[int]:
+    return [axis for axis in axes if kernel.reduced[axis] == reduced]
+
+
+def _around_totals(kernel: Kernel, point: Point, inner: list[str], hint: str = "") -> list[str]:
+    """The parallel loops, around `inner`, which updates one scalar total for each reduction."""
+    totals = _reductions(kernel)
+    lines = [
+        f"{value_type(store.value.dtype)} {name} = {neutral(store.mode, store.value.dtype)};" for name, store in totals
+    ]
+    lines += inner + [f"{point.element(store.access)} = {name};" for name, store in totals]
+    return nest(kernel, _axes(kernel, range(len(kernel.sizes)), False), lines, hint)
+
+
+def _steps(kernel: Kernel, point: Point, index: str = "") -> list[str]:
+    return [
+        f"{name}{index} = {combine(store.mode, name + index, point.names[store.value], store.value.dtype)};"
+        for name, store in _reductions(kernel)
+    ]
+
+
+def plain_loops(kernel: Kernel, pointer: Pointer, hint: str = "") -> list[str]:
+    """One element after another."""
+    point = Point(kernel, pointer, positions(kernel))
+    inner = nest(kernel, _axes(kernel, range(len(kernel.sizes)), True), point.lines() + _steps(kernel, point), hint)
+    return _around_totals(kernel, point, inner, hint)
+
+
+def _chunks(kernel: Kernel, size: int, lines_for: Callable[[int], list[str]]) -> list[str]:
+    """Cover the last axis with `lines_for(count)`, each starting at `first`."""
+    count = -(-size // _ROW)
+    chunk = size if count == 1 else -(-size // count // 16) * 16
+    whole, kind = size // chunk * chunk, index_type(kernel)
+    lines = braces(f"for ({kind} first = 0; first < {whole}; first += {chunk})", lines_for(chunk))
+    return lines + (braces("", [f"const {kind} first = {whole};", *lines_for(size - whole)]) if size > whole else [])
+
+
+def _over_chunk(count: int, lines: Sequence[str]) -> list[str]:
+    return braces(f"GK_INDEPENDENT for (int j = 0; j < {count}; j++)", lines)
+
+
+def _reduce_columns(kernel: Kernel, pointer: Pointer) -> list[str]:
+    """The innermost axis is kept, so each of its elements has a total of its own."""
+    outer = range(len(kernel.sizes) - 1)
+    point = Point(kernel, pointer, [*positions(kernel)[:-1], "(first + j)"])
+    totals = _reductions(kernel)
+
+    def chunk(count: int) -> list[str]:
+        return [
+            *[f"{TYPES[store.value.dtype]} {name}[{count}];" for name, store in totals],
+            *_over_chunk(count, [f"{name}[j] = {neutral(store.mode, store.value.dtype)};" for name, store in totals]),
+            *nest(kernel, _axes(kernel, outer, True), _over_chunk(count, point.lines() + _steps(kernel, point, "[j]"))),
+            *_over_chunk(count, [f"{point.element(store.access)} = {name}[j];" for name, store in totals]),
+        ]
+
+    return nest(kernel, _axes(kernel, outer, False), _chunks(kernel, kernel.sizes[-1], chunk))
+
+
+def _reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
+    """The innermost axis is reduced. No compiler may reorder a float sum, so rows go to routines that do."""
+    point = Point(kernel, pointer, [*positions(kernel)[:-1], "(first + j)"])
+    start = Point(kernel, pointer, [*positions(kernel)[:-1], "first"])
+    totals = _reductions(kernel)
+    single = kernel.sizes[-1] <= _ROW and sum(kernel.reduced) == 1
+
+    def chunk(count: int) -> list[str]:
+        if any(store.value.dtype.kind != "f" or count < target.lanes(store.value.dtype) for _, store in totals):
+            return braces(f"for (int j = 0; j < {count}; j++)", point.lines() + _steps(kernel, point))
+        before, inside, after = [], [], []
+        for name, store in totals:
+            value, row = store.value, f"{name}_row"
+            in_memory = value.access is not None and not value.operands and value.access.strides[-1] == 1
+            if (
+                len(kernel.expressions) == 1
+                and len(totals) == len(kernel.stores)
+                and in_memory
+                and value.access.buffer.kind != "iota"
+            ):  # type: ignore[union-attr]
+                row = f"&{start.element(value.access)}"  # type: ignore[arg-type]
+            else:
+                before.append(f"{TYPES[value.dtype]} {row}[{count}];")
+                inside.append(f"{row}[j] = {point.names[value]};")
+            routine, sign = (
+                ("sum", "") if store.mode == "sum" else ("extreme", ", 1" if store.mode == "max" else ", -1")
+            )
+            after.append(
+                f"const {TYPES[value.dtype]} {name}_part = gk_row_{routine}_{suffix(value.dtype)}({row}, {count}{sign});"
+            )
+            after.append(
+                f"{name} = {f'{name}_part' if single else combine(store.mode, name, f'{name}_part', value.dtype)};"
+            )
+        return before + (_over_chunk(count, point.lines() + inside) if inside else []) + after
+
+    outer = _axes(kernel, range(len(kernel.sizes) - 1), True)
+    return _around_totals(kernel, point, nest(kernel, outer, _chunks(kernel, kernel.sizes[-1], chunk)))
+
+
+def _transposition(kernel: Kernel, pointer: Pointer, reading: int, writing: int) -> list[str]:
+    source, destination = kernel.reads()[0], kernel.writes()[0]
+    outer = [axis for axis in range(len(kernel.sizes)) if axis not in (reading, writing)]
+    source_start, destination_start = (
+        f"{pointer(access)[0]} + {affine(pointer(access)[1], [(f'i{axis}', access.strides[axis]) for axis in outer])}"
+        for access in (source, destination)
+    )
+    arguments = [
+        source_start,
+        source.strides[writing],
+        destination_start,
+        destination.strides[reading],
+        kernel.sizes[writing],
+        kernel.sizes[reading],
+    ]
+    return nest(kernel, outer, [f"gk_transpose_{suffix(source.buffer.dtype)}({', '.join(map(str, arguments))});"])
+
+
+def kernel_loops(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
+    if not kernel.sizes or kernel.ordered:
+        return plain_loops(kernel, pointer)
+    if any(kernel.reduced):
+        return _reduce_rows(kernel, pointer, target) if kernel.reduced[-1] else _reduce_columns(kernel, pointer)
+    if (axes := transposed_axes(kernel)) is not None:
+        return _transposition(kernel, pointer, *axes)
+    last = len(kernel.sizes) - 1
+    inner = nest(
+        kernel, [last], Point(kernel, pointer, positions(kernel)).lines(), "" if kernel.fallible else "GK_INDEPENDENT "
+    )
+    return nest(kernel, range(last), inner)

@@ -1,0 +1,134 @@
+"""A tiled product: blocks of results, panels of the right operand, and tiles of sums that stay in registers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradkiln.backends.c.kernels import index_type, nest, positions
+from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, suffix
+from gradkiln.compiler.program import Access, Product
+from gradkiln.compiler.target import Target
+from gradkiln.compiler.tiling import panels, scratch_stride, scratch_sums, stores_directly
+
+Define = Callable[[str, str, list[str]], str]
+"""(kind, parameters, body) -> the name of a function with them, which is defined only once."""
+
+
+class ProductWriter:
+    def __init__(self, product: Product, pointer: Pointer, define: Define, target: Target) -> None:
+        assert product.tiling is not None
+        self.product, self.tiling, self.pointer, self.define = product, product.tiling, pointer, define
+        dtype = product.left.buffer.dtype
+        self.type, self.suffix, self.lanes = TYPES[dtype], suffix(dtype), target.lanes(dtype)
+        self.index = index_type(product)
+        self.rows, self.columns = product.sizes[-2:]
+        self.direct = stores_directly(product)
+        self.sum_stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
+        self.blocked = self.tiling.block_depth < product.depth[0].size
+
+    def lines(self) -> list[str]:
+        tiling = self.tiling
+        widths = [count * self.lanes for count in panels(-(-self.columns // self.lanes), tiling.vectors)]
+        widths[-1] -= sum(widths) - self.columns
+        per_block = -(-tiling.block_vectors // tiling.vectors)
+        blocks = [tuple(widths[start : start + per_block]) for start in range(0, len(widths), per_block)]
+        count = f"{self.rows} - row < {tiling.block_rows} ? (int)({self.rows} - row) : {tiling.block_rows}"
+        body = [f"const int rows = {count if self.rows % tiling.block_rows else tiling.block_rows};"]
+        body += self._runs("column", blocks, sum, self._block)
+        lines = braces(f"for ({self.index} row = 0; row < {self.rows}; row += {tiling.block_rows})", body)
+        return nest(self.product, range(len(self.product.sizes) - 2), lines)
+
+    def _runs(
+        self, variable: str, items: Sequence[Any], width: Callable[[Any], int], lines_for: Callable[[Any], list[str]]
+    ) -> list[str]:
+        """A loop for each run of equal items, with `variable` at the column where each starts."""
+        lines, start = [], 0
+        for item, run in itertools.groupby(items):
+            end = start + width(item) * len(list(run))
+            lines += braces(
+                f"for ({self.index} {variable} = {start}; {variable} < {end}; {variable} += {width(item)})",
+                lines_for(item),
+            )
+            start = end
+        return lines
+
+    def _start(self, access: Access, *terms: tuple[str, int]) -> str:
+        base, offset = self.pointer(access)
+        return f"{base} + {affine(offset, [*zip([*positions(self.product)[:-2], 'row', 'column'], access.strides), *terms])}"
+
+    def _block(self, widths: tuple[int, ...]) -> list[str]:
+        product, size, step = self.product, self.product.depth[0].size, self.tiling.block_depth
+        lines = self._runs("panel", widths, int, self._panel)
+        if self.blocked:
+            terms = f"const int terms = {size} - term < {step} ? (int)({size} - term) : {step};"
+            lines = braces(f"for ({self.index} term = 0; term < {size}; term += {step})", [terms, *lines])
+        if self.direct:
+            return lines
+        point = Point(
+            product,
+            self.pointer,
+            [*positions(product)[:-2], "(row + r)", "(column + c)"],
+            f"scratch[r*{self.sum_stride} + c]",
+        )
+        inner = braces(f"GK_INDEPENDENT for (int c = 0; c < {sum(widths)}; c++)", point.lines())
+        return lines + braces("for (int r = 0; r < rows; r++)", inner)
+
+    def _panel(self, width: int) -> list[str]:
+        product, height, outer = self.product, self.tiling.rows, self.product.depth[0]
+        term = "term" if self.blocked else ""
+        left, right = (
+            self._start(product.left, (term, outer.left)),
+            self._start(product.right, (term, outer.right), ("panel", 1)),
+        )
+        sums = self._start(product.stores[0].access, ("panel", 1)) if self.direct else "scratch + panel"
+        lines, right_step = [], outer.right
+        if self.tiling.packs:
+            packed, right_step = f"scratch + {scratch_sums(product, self.lanes)}", self.tiling.vectors * self.lanes
+            copy = [f"gk_vector_{self.suffix} part;"]
+            for offset in self._offsets(width):
+                copy.append(f"GK_LOAD({self.suffix}, part, {right} + k*{outer.right} + {offset});")
+                copy.append(f"GK_STORE({self.suffix}, {packed} + k*{right_step} + {offset}, part);")
+            lines += braces(f"for ({self.index} k = 0; k < {'terms' if self.blocked else outer.size}; k++)", copy)
+            right = packed
+        more = ", terms, term > 0" if self.blocked else ""
+        lines.append(f"{self._tile(height, width, right_step)}({left}, {right}, {sums}, rows / {height}{more});")
+        if rest := self.rows % height:
+            done = f"(rows - {rest})"
+            starts = (
+                f"{left} + {affine(0, [(done, product.left.strides[-2])])}, {right}, {sums} + {done}*{self.sum_stride}"
+            )
+            lines.append(f"if (rows % {height}) {self._tile(rest, width, right_step)}({starts}, 1{more});")
+        return lines
+
+    def _offsets(self, width: int) -> list[int]:
+        """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
+        return [min(offset, width - self.lanes) for offset in range(0, width, self.lanes)]
+
+    def _tile(self, height: int, width: int, right_step: int) -> str:
+        """A function that forms `tiles` tiles of sums, one below the other."""
+        product, kind, offsets = self.product, self.suffix, self._offsets(width)
+        row_stride, (outer, *inner) = product.left.strides[-2], product.depth
+        cells = [(f"sum{row}_{vector}", row, vector) for row in range(height) for vector in range(len(offsets))]
+        counters = [f"k{number}" for number in range(len(product.depth))]
+        left_terms = list(zip(counters, [axis.left for axis in product.depth]))
+        right_terms = list(zip(counters, [right_step, *[axis.right for axis in inner]]))
+        step = [
+            f"const {self.type} *x = left + {affine(0, left_terms)}, *y = right + {affine(0, right_terms)};",
+            f"gk_vector_{kind} {', '.join(f'y{vector}' for vector in range(len(offsets)))};",
+            *[f"GK_LOAD({kind}, y{vector}, y + {offset});" for vector, offset in enumerate(offsets)],
+            *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
+        ]
+        limits = ["terms" if self.blocked else outer.size, *[axis.size for axis in inner]]
+        for counter, limit in reversed(list(zip(counters, limits))):
+            step = braces(f"GK_ROLLED for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
+        places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
+        lines = [f"gk_vector_{kind} {', '.join(f'{name} = GK_ZERO' for name, _ in places)};", *step]
+        if self.blocked:
+            lines += braces("if (add)", [f"GK_ADD_FROM({kind}, {name}, {place});" for name, place in places])
+        lines += [f"GK_STORE({kind}, {place}, {name});" for name, place in places]
+        advance = f"left += {height * row_stride}, sums += {height * self.sum_stride};"
+        parameters = f"const {self.type} *left, const {self.type} *right, {self.type} *sums, int tiles"
+        body = braces("while (tiles--)", [*lines, f"if (tiles) {advance}"])
+        return self.define("tile", parameters + (", int terms, int add" if self.blocked else ""), body)

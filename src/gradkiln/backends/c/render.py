@@ -1,0 +1,307 @@
+"""A whole program as C. The JIT and the export share this renderer."""
+
+from __future__ import annotations
+
+from collections import Counter as Tally
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gradkiln.backends.c.headers import definitions_for, header
+from gradkiln.backends.c.kernels import kernel_loops, plain_loops
+from gradkiln.backends.c.products import ProductWriter
+from gradkiln.backends.c.syntax import TYPES, affine, braces, suffix
+from gradkiln.compiler.program import (
+    Access,
+    Branch,
+    Buffer,
+    Call,
+    Counter,
+    Kernel,
+    Loop,
+    Parallel,
+    Product,
+    Program,
+    Statement,
+    buffers_of,
+    walk,
+)
+from gradkiln.compiler.target import Target
+
+HOST_FAILED, INTERRUPTED = -1, -2
+_INLINE_POINTS = 8
+_LOCAL_ELEMENTS = 16
+_STATEMENTS_PER_FUNCTION = 48
+
+
+class Table:
+    """The pointers that a program's function takes: its slots, its constants, and then the four below."""
+
+    def __init__(self, program: Program) -> None:
+        self.constants = [buffer for buffer in program.buffers() if buffer.kind == "constant"]
+        self.index = {buffer: position for position, buffer in enumerate(program.slots + self.constants)}
+        self.arena = len(self.index)
+        self.failure = self.arena + 1  # int64_t[1 + failures], all zero before the call.
+        self.runtime = self.arena + 2
+        self.times = self.arena + 3
+        self.size = self.arena + 4
+
+
+class Source:
+    """One C file: any number of programs, and the functions that they share."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.functions: dict[tuple[str, str, str], str] = {}
+        self.parts: list[str] = []
+
+    def define(self, kind: str, parameters: str, body: list[str], result: str = "void") -> str:
+        key = result, parameters, "\n".join(body)
+        if key not in self.functions:
+            name = self.functions[key] = f"gk_{kind}{len(self.functions)}"
+            self.parts.append("\n".join(braces(f"GK_FUNCTION {result} {name}({parameters or 'void'})", body)) + "\n")
+        return self.functions[key]
+
+    def add(self, program: Program, *, hosted: bool = True, timed: bool = False) -> str:
+        """Define `int name(void *const *table)`, which returns 0 or a failure's number, and give its name.
+
+        Unless `hosted`, it uses no runtime: it must have one thread and no host calls, and ignores signals.
+        """
+        return _ProgramWriter(self, program, hosted, timed).entry()
+
+    def text(self) -> str:
+        code = "\n".join(self.parts)
+        code = definitions_for(code) + "\n" + code
+        parts = [header("prelude")]
+        if "gk_vector_" in code or "GK_SHUFFLES" in code:
+            parts += [f"#define GK_VECTOR_BYTES {self.target.vector_bytes}", header("vectors")]
+        return "\n".join([*parts, *([header("runtime")] if "gk_runtime" in code else []), code])
+
+
+def timed_statements(program: Program) -> list[Statement]:
+    """The statements that a timed program has an entry in `times` for. A loop of scalars is timed as a whole."""
+
+    def visit(block: Sequence[Statement]) -> Iterable[Statement]:
+        for statement in block:
+            if not statement.blocks() or (isinstance(statement, Loop) and all(map(_is_small, walk(statement.body)))):
+                yield statement
+            else:
+                for inner in statement.blocks():
+                    yield from visit(inner)
+
+    return list(visit(program.statements))
+
+
+def _is_small(statement: Statement) -> bool:
+    return type(statement) is Kernel and statement.points <= _INLINE_POINTS
+
+
+class _ProgramWriter:
+    def __init__(self, source: Source, program: Program, hosted: bool, timed: bool) -> None:
+        self.source, self.program, self.hosted = source, program, hosted
+        self.table = Table(program)
+        self.timed = {statement: number for number, statement in enumerate(timed_statements(program))} if timed else {}
+        self.host_calls = {call: number for number, call in enumerate(host_calls(program))}
+        self.uses = Tally(buffer for statement in walk(program.statements) for buffer in buffers_of(statement))
+        self.failure = f"((int64_t *)table[{self.table.failure}])"
+        self.runtime = f"((gk_runtime *)table[{self.table.runtime}])"
+        self.counters: dict[Counter, str] = {}  # Those in scope.
+        self.locals: dict[Buffer, str] = {}
+        self.in_loop = False
+        self.in_task = False
+
+    def entry(self) -> str:
+        statements, size = self.program.statements, _STATEMENTS_PER_FUNCTION
+        parts = [
+            self.source.define(
+                "program",
+                "void *const *table",
+                [*self._prologue(), *self.block(statements[start : start + size]), "return 0;"],
+                "int",
+            )
+            for start in range(0, max(len(statements), 1), size)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        calls = [f"if ((status = {part}(table))) return status;" for part in parts]
+        return self.source.define("program", "void *const *table", ["int status;", *calls, "return 0;"], "int")
+
+    def _prologue(self) -> list[str]:
+        return [f"char *const arena = (char *)table[{self.table.arena}];", "(void)arena;"]
+
+    def _memory(self, buffer: Buffer) -> str:
+        kind = TYPES[buffer.dtype]
+        if buffer.kind == "temporary":
+            return f"(({kind} *)({'own' if buffer.private else 'arena'} + {buffer.offset}))"
+        return f"(({kind} *)table[{self.table.index[buffer]}])"
+
+    def address(self, access: Access) -> str:
+        """A pointer to the access's first element, or for an iota its first value."""
+        position = affine(access.offset, [(self.counters[counter], step) for counter, step in access.steps])
+        if access.buffer.kind == "iota":
+            return f"({position})"
+        base = self.locals.get(access.buffer) or self._memory(access.buffer)
+        return base if position == "0" else f"({base} + {position})"
+
+    def _fail(self, condition: str, status: Any) -> str:
+        return f"if ({condition}) return{'' if self.in_task else f' {status}'};"
+
+    def block(self, statements: Sequence[Statement]) -> list[str]:
+        lines = []
+        for statement in statements:
+            own = self._statement(statement)
+            if statement in self.timed:
+                clock = f"((int64_t *)table[{self.table.times}])[{self.timed[statement]}]"
+                own = [f"{clock} -= {self.runtime}->clock();", *own, f"{clock} += {self.runtime}->clock();"]
+            lines += own
+            if isinstance(statement, Kernel | Parallel) and statement.fallible:
+                lines.append(self._fail(f"{self.failure}[0]", f"(int){self.failure}[0]"))
+        return lines
+
+    def _statement(self, statement: Statement) -> list[str]:
+        if isinstance(statement, Kernel):
+            return self._inline(statement) if self.in_loop and _is_small(statement) else [self._kernel(statement)]
+        if isinstance(statement, Call):
+            return self._call(statement)
+        if isinstance(statement, Loop):
+            return self._loop(statement) if self.in_loop else self._outermost_loop(statement)
+        if isinstance(statement, Branch):
+            return self._branch(statement)
+        assert isinstance(statement, Parallel)
+        return self._parallel(statement)
+
+    def _inline(self, kernel: Kernel) -> list[str]:
+        loops = plain_loops(kernel, lambda access: (self.address(access), 0), "GK_UNROLL ")
+        return braces("", [f"int64_t *const failure = {self.failure};"] * kernel.fallible + loops)
+
+    def _kernel(self, kernel: Kernel) -> str:
+        """A call. The function sees only pointers, so that kernels which differ in nothing else share it."""
+        origins: dict[Any, Access] = {}
+        for access in kernel.writes() + kernel.reads():
+            origins.setdefault((access.buffer, access.steps), access)
+        names = {key: f"p{number}" for number, key in enumerate(origins)}
+        written = {access.buffer for access in kernel.writes()}
+
+        def pointer(access: Access) -> tuple[str, int]:
+            key = access.buffer, access.steps
+            return names[key], access.offset - origins[key].offset
+
+        def parameter(buffer: Buffer, name: str) -> str:
+            if buffer.kind == "iota":
+                return f"{TYPES[buffer.dtype]} {name}"
+            return f"{'' if buffer in written else 'const '}{TYPES[buffer.dtype]} *GK_RESTRICT {name}"
+
+        parameters = [parameter(key[0], name) for key, name in names.items()]
+        arguments = [self.address(access) for access in origins.values()]
+        if kernel.fallible:
+            parameters.append("int64_t *failure")
+            arguments.append(self.failure)
+        if isinstance(kernel, Product):
+            if kernel.scratch is not None:
+                parameters.append(f"{TYPES[kernel.scratch.dtype]} *GK_RESTRICT scratch")
+                arguments.append(self._memory(kernel.scratch))
+            body = ProductWriter(kernel, pointer, self.source.define, self.program.target).lines()
+        else:
+            body = kernel_loops(kernel, pointer, self.program.target)
+        name = self.source.define("product" if isinstance(kernel, Product) else "kernel", ", ".join(parameters), body)
+        return f"{name}({', '.join(arguments)});"
+
+    def _call(self, call: Call) -> list[str]:
+        pointers = [self.address(access) for access in call.inputs + call.outputs]
+        if call.routine is not None:
+            name, integers = call.routine
+            return [
+                f"gk_{name}_{suffix(call.inputs[0].buffer.dtype)}({', '.join(pointers + [str(int(value)) for value in integers])});"
+            ]
+        arrays = f"void *arrays[] = {{{', '.join([*pointers, '0'])}}};"
+        return braces("", [arrays, self._fail(f"{self.runtime}->host({self.host_calls[call]}, arrays)", HOST_FAILED)])
+
+    def _outermost_loop(self, loop: Loop) -> list[str]:
+        """Arrays of a few elements that only inlined kernels touch become variables, and so live in registers."""
+        inside = Tally(buffer for statement in walk([loop]) for buffer in buffers_of(statement))
+        addressed = {
+            buffer
+            for inner in walk([loop])
+            if not inner.blocks() and not _is_small(inner)
+            for buffer in buffers_of(inner)
+        }
+        addressed |= {
+            buffer
+            for inner in walk([loop])
+            if isinstance(inner, Parallel)
+            for part in walk([inner])
+            for buffer in buffers_of(part)
+        }
+        small = [
+            buffer
+            for buffer in inside
+            if buffer.kind == "temporary" and 0 < buffer.size <= _LOCAL_ELEMENTS and buffer not in addressed
+        ]
+        # Another task may own part of a buffer that this one would copy back whole.
+        self.locals = {
+            buffer: f"local{number}" for number, buffer in enumerate(small) if buffer.private or not self.in_task
+        }
+        written = {access.buffer for inner in walk([loop]) for access in inner.writes()}
+        lines, after = [], []
+        for buffer, name in self.locals.items():
+            lines.append(f"{TYPES[buffer.dtype]} {name}[{buffer.size}] = {{0}};")
+            if inside[buffer] < self.uses[buffer]:
+                each = f"GK_UNROLL for (int i = 0; i < {buffer.size}; i++)"
+                lines.append(f"{each} {name}[i] = {self._memory(buffer)}[i];")
+                after += [f"{each} {self._memory(buffer)}[i] = {name}[i];"] if buffer in written else []
+        self.in_loop = True
+        lines += self._loop(loop) + after
+        self.in_loop, self.locals = False, {}
+        return braces("", lines)
+
+    def _loop(self, loop: Loop) -> list[str]:
+        name = self.counters[loop.counter] = f"step{len(self.counters)}"
+        body = self.block(loop.body)
+        del self.counters[loop.counter]
+        if loop.poll_every and self.hosted:
+            due = f"({name} & {loop.poll_every - 1}) == {loop.poll_every - 1}"
+            body.append(self._fail(f"{due} && {self.runtime}->poll({self.runtime}->error)", INTERRUPTED))
+        condition = f"{name} < {loop.counter.count}" if loop.selector is None else f"*{self.address(loop.selector)}"
+        return braces(
+            f"for (int64_t {name} = 0; {condition}; {name}++)",
+            body if loop.selector is None else [f"(void){name};", *body],
+        )
+
+    def _branch(self, branch: Branch) -> list[str]:
+        lines = []
+        for number, body in enumerate(branch.bodies):
+            last = branch.selector is None or number == len(branch.bodies) - 1
+            test = "" if last or branch.selector is None else f"if (*{self.address(branch.selector)} <= {number})"
+            lines += braces(f"{'else ' if number else ''}{test}".strip(), self.block(body))
+        return lines
+
+    def _parallel(self, parallel: Parallel) -> list[str]:
+        program, outer = self.program, list(self.counters.values())
+        saved = self.in_loop, self.locals
+        self.in_loop, self.locals, self.in_task = False, {}, True
+        self.counters[parallel.counter] = "task"
+        work = self.block(parallel.body)
+        if parallel.rest:
+            work = braces(f"if (task < {parallel.counter.count})", work) + braces("else", self.block(parallel.rest))
+        del self.counters[parallel.counter]
+        (self.in_loop, self.locals), self.in_task = saved, False
+        # The frame is the table, then the counters of the loops around this point.
+        opening = [
+            "const intptr_t *values = (const intptr_t *)frame;",
+            "void *const *table = (void *const *)values[0];",
+            *[f"const int64_t {name} = values[{place}]; (void){name};" for place, name in enumerate(outer, 1)],
+            *self._prologue(),
+            f"char *const own = arena + {program.shared_bytes} + (int64_t)thread * {program.private_bytes};",
+            "(void)own, (void)task;",
+        ]
+        task = self.source.define("task", "const void *frame, int64_t task, int thread", opening + work)
+        count, threads = parallel.counter.count + bool(parallel.rest), program.target.threads
+        frame = f"const intptr_t frame[] = {{{', '.join(f'(intptr_t){name}' for name in ['table', *outer])}}};"
+        if threads == 1:
+            return braces("", [frame, f"for (int64_t task = 0; task < {count}; task++) {task}(frame, task, 0);"])
+        return braces("", [frame, f"{self.runtime}->parallel({task}, frame, {count}, {threads});"])
+
+
+def host_calls(program: Program) -> list[Call]:
+    return [
+        statement for statement in walk(program.statements) if isinstance(statement, Call) and statement.routine is None
+    ]

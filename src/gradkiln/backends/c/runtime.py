@@ -1,0 +1,84 @@
+"""The services that compiled programs get from this process: threads, signals and a clock."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+from typing import Any
+
+from gradkiln.backends.c.headers import header
+from gradkiln.backends.c.toolchain import Toolchain
+
+_MOST_THREADS = 256
+_PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_NormalizeException")
+HostFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+
+_threads: int | None = None
+
+
+def _checked(name: str, count: Any) -> int:
+    if not str(count).isdecimal() or not 1 <= int(count) <= _MOST_THREADS:
+        raise ValueError(f"{name}: got {count!r}; give a whole number of threads from 1 to {_MOST_THREADS}")
+    return int(count)
+
+
+def get_num_threads() -> int:
+    """How many threads newly compiled functions may use: by default $GRADKILN_THREADS, or one per core up to 8."""
+    if _threads is not None:
+        return _threads
+    if chosen := os.environ.get("GRADKILN_THREADS"):
+        return _checked("GRADKILN_THREADS", chosen)
+    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def set_num_threads(count: int) -> None:
+    """Set the threads for functions compiled from now on. Results do not depend on it."""
+    global _threads
+    _threads = _checked("set_num_threads", operator.index(count))
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def services_source() -> str:
+    return "\n".join(["#define _GNU_SOURCE", "#include <stdint.h>", header("runtime"), header("pool")])
+
+
+_loaded: list[ctypes.CDLL] = []
+
+
+def _services(toolchain: Toolchain) -> ctypes.CDLL:
+    """One pool serves the process, whichever compiler built it."""
+    if not _loaded:
+        library = toolchain.load(services_source())
+        (ctypes.c_void_p * len(_PYTHON)).in_dll(library, "gk_python")[:] = [
+            _address(getattr(ctypes.pythonapi, name)) for name in _PYTHON
+        ]
+        _loaded.append(library)
+    return _loaded[0]
+
+
+class Runtime(ctypes.Structure):
+    """`gk_runtime` of runtime.h."""
+
+    _fields_ = (
+        ("parallel", ctypes.c_void_p),
+        ("poll", ctypes.c_void_p),
+        ("clock", ctypes.c_void_p),
+        ("host", HostFunction),
+        ("error", ctypes.c_void_p * 3),
+    )
+
+    def connect(self, toolchain: Toolchain, *, serial: bool = False) -> None:
+        library = _services(toolchain)
+        self.parallel = _address(library.gk_serial if serial else library.gk_parallel)
+        self.poll, self.clock = _address(library.gk_poll), _address(library.gk_clock)
+
+    def take_error(self) -> BaseException:
+        """What a signal handler raised during a poll."""
+        error = ctypes.cast(self.error[1], ctypes.py_object).value
+        for address in filter(None, self.error):
+            ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
+        return error

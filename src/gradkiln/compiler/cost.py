@@ -1,0 +1,51 @@
+"""Estimates of what a statement takes, and how often a long loop should look for Ctrl-C."""
+
+from __future__ import annotations
+
+import math
+
+from gradkiln.compiler.program import Branch, Call, Kernel, Loop, Parallel, Product, Program, Statement, walk
+
+_POLL_CYCLES = 50_000_000
+
+
+def operations(kernel: Kernel) -> int:
+    """Arithmetic operations, counting a multiply-add as two and a function such as exp as one."""
+    each = sum(not isinstance(item.operation, str) for item in kernel.expressions) + sum(
+        store.mode != "set" for store in kernel.stores
+    )
+    return kernel.points * (each + (2 * kernel.length if isinstance(kernel, Product) else 0))
+
+
+def bytes_touched(kernel: Kernel) -> int:
+    total = 0
+    for access in set(kernel.reads() + kernel.writes()):
+        count = math.prod(size for size, stride in zip(kernel.sizes, access.strides) if stride)
+        if isinstance(kernel, Product) and access in (kernel.left, kernel.right):
+            count *= kernel.length
+        total += min(count, access.buffer.size) * access.buffer.dtype.itemsize * (access.buffer.kind != "iota")
+    return total
+
+
+def cycles(statement: Statement) -> float:
+    """A rough figure for one core with 32-byte vectors."""
+    if isinstance(statement, Kernel):
+        each = sum(
+            getattr(item.operation, "cost", 1) * max(item.dtype.itemsize, 4) for item in statement.expressions
+        ) + 8 * len(statement.stores)
+        if isinstance(statement, Product):
+            each += statement.length * statement.left.buffer.dtype.itemsize
+        return 4 + statement.points * each / 64
+    if isinstance(statement, Call):
+        return 100 + 10 * sum(access.buffer.size for access in statement.outputs) if statement.routine else 20_000
+    totals = [sum(map(cycles, block)) for block in statement.blocks()]
+    if isinstance(statement, Branch):
+        return max(totals)
+    assert isinstance(statement, Loop | Parallel)
+    return (totals[0] + 1) * max(statement.counter.count, 1) + sum(totals[1:])
+
+
+def add_polling(program: Program) -> None:
+    for loop in walk(program.statements):
+        if isinstance(loop, Loop) and (loop.selector is not None or cycles(loop) > 4 * _POLL_CYCLES):
+            loop.poll_every = 1 << int(_POLL_CYCLES / (sum(map(cycles, loop.body)) + 10)).bit_length()

@@ -1,0 +1,340 @@
+"""From a graph to statements: views become index arithmetic, and every other node a kernel of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.compiler.builder import Builder, constant_view, load
+from gradkiln.compiler.layout import View, dense_view, elementwise_order, memory_order
+from gradkiln.compiler.products import lower_product
+from gradkiln.compiler.program import Branch, Buffer, Call, Counter, Expression, Loop, Program, Store
+from gradkiln.compiler.target import Target
+from gradkiln.core.body import Body
+from gradkiln.core.dtypes import bool_
+from gradkiln.core.node import Node
+from gradkiln.core.shapes import Shape, without
+from gradkiln.primitives.arithmetic import multiply
+from gradkiln.primitives.loops import Scan
+from gradkiln.primitives.movement import TRANSPOSE, Place
+from gradkiln.primitives.windows import named, windowed_strides
+
+
+def lower(body: Body, updates: Mapping[int, int], target: Target) -> Program:
+    """`updates` maps an output to the input that it overwrites."""
+    results = [node for position, node in enumerate(body.outputs) if position not in updates]
+    nodes = [*body.inputs, *results]
+    slots = [
+        dense_view(Buffer("slot", node.dtype, math.prod(node.shape), slot), node.shape)
+        for slot, node in enumerate(nodes)
+    ]
+    for slot in updates.values():
+        slots[slot].buffer.is_state = True
+    lowering = _Lowering(target)
+    outputs = lowering.body(body, slots[: len(body.inputs)])
+    for view, slot in zip(
+        [view for position, view in enumerate(outputs) if position not in updates], slots[len(body.inputs) :]
+    ):
+        lowering.deliver(view, slot)
+    lowering.overwrite([outputs[position] for position in updates], [slots[slot] for slot in updates.values()])
+    return Program(lowering.frames[0].statements, [slot.buffer for slot in slots], target, lowering.failures)
+
+
+class _Lowering(Builder):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.failures: list[Node] = []
+        self.views: dict[Node, Any] = {}
+        self.consumers: dict[Node, list[Node | None]] = {}  # None stands for being an output.
+
+    def body(self, body: Body, inputs: Sequence[View]) -> list[View]:
+        outer = self.views, self.consumers, self.source
+        self.views = dict(zip(body.inputs, inputs, strict=True))
+        self.views.update({node: constant_view(node.value) for node in body.nodes if node.value is not None})
+        self.consumers = {node: [] for node in body.nodes}
+        for node in body.steps:
+            for operand in node.inputs:
+                self.consumers[operand].append(node)
+        for node in body.outputs:
+            self.consumers[node].append(None)
+        for node in body.steps:
+            self.source = node.source
+            rule: Callable[..., Any] = _RULES.get(node.primitive.name) or (
+                _elementwise if node.primitive.code else _call
+            )
+            self.views[node] = rule(self, node, *[self.views[operand] for operand in node.inputs])
+        outputs = [self.views[node] for node in body.outputs]
+        self.views, self.consumers, self.source = outer
+        return outputs
+
+    def failure(self, node: Node) -> int:
+        self.failures.append(node)
+        return len(self.failures)
+
+    def wanted_axis(self, node: Node) -> int | None:
+        """The axis that the node's elementwise users, or its being an output, would like innermost."""
+        pending = [(node, tuple(range(node.ndim)))]
+        for current, axes in pending:
+            for user in self.consumers[current] if len(pending) < 24 else ():
+                if user is None:
+                    return next((axis for axis, size in zip(axes[::-1], current.shape[::-1]) if size > 1), None)
+                if user.primitive is TRANSPOSE:
+                    pending.append((user, tuple(axes[axis] for axis in user.params["order"])))
+                elif user.primitive.code is not None and user.shape == current.shape:
+                    for view in map(self.views.get, user.inputs):
+                        if (
+                            view is not None
+                            and view.shape == user.shape
+                            and view.own_size == view.size
+                            and 1 in view.strides
+                        ):
+                            return axes[view.strides.index(1)]
+                    pending.append((user, axes))
+        return None
+
+    def enter(self, statement: Any) -> None:
+        statement.source = self.source
+        self.frames[-1].statements.append(statement)
+
+
+def _elementwise(lowering: _Lowering, node: Node, *views: View) -> View:
+    return lowering.elementwise(
+        node.shape, node.dtype, views, lambda loads: Expression(node.primitive, node.dtype, loads)
+    )
+
+
+def _checked_index(lowering: _Lowering, node: Node, view: View) -> View:
+    detail = lowering.failure(node), node.params["size"], node.params["wrap"]
+    return lowering.elementwise(
+        node.shape, node.dtype, [view], lambda loads: Expression("checked_index", node.dtype, loads, None, detail)
+    )
+
+
+def _check(lowering: _Lowering, node: Node, view: View) -> list[View]:
+    if view.size:
+        view = view.unbroadcast()
+        value = load(view)
+        lowering.emit(
+            lowering.kernel(
+                view.shape, [value, Expression("require", bool_, (value,), None, (lowering.failure(node),))], []
+            )
+        )
+    return []
+
+
+def _reshape(lowering: _Lowering, node: Node, view: View) -> View | None:
+    return view.reshaped(node.shape) or lowering.in_order(view, range(len(view.shape))).reshaped(node.shape)
+
+
+def _reduce_view(lowering: _Lowering, view: View, axes: tuple[int, ...], mode: str) -> View:
+    kept = [axis for axis in range(len(view.shape)) if axis not in axes]
+    result = lowering.temporary(
+        without(view.shape, axes), view.dtype, memory_order([view.strides[axis] for axis in kept])
+    )
+    strides = tuple(result.strides[kept.index(axis)] if axis in kept else 0 for axis in range(len(view.shape)))
+    value = load(view)
+    store = Store(result.access._replace(strides=strides), value, mode)
+    lowering.emit(
+        lowering.kernel(view.shape, [value], [store], reduced=tuple(axis in axes for axis in range(len(view.shape)))),
+        [view],
+    )
+    return result
+
+
+def _reduce(lowering: _Lowering, node: Node, view: View) -> View:
+    return _reduce_view(lowering, view, node.params["axes"], node.primitive.name)
+
+
+def _contract(lowering: _Lowering, node: Node, left: View, right: View) -> View:
+    labels = node.params["labels"]
+    tiled = lower_product(lowering, left, right, labels, node.shape, lowering.wanted_axis(node))
+    if tiled is not None:
+        return tiled
+    sizes = dict(zip(labels[0] + labels[1], left.shape + right.shape))
+    order = [*labels[2], *[label for label in labels[0] if label not in labels[2]]]
+    shape = tuple(sizes[label] for label in order)
+    views = [
+        view.restride(shape, [view.strides[own.index(label)] if label in own else 0 for label in order])
+        for view, own in zip((left, right), labels)
+    ]
+    terms = lowering.elementwise(shape, node.dtype, views, lambda loads: Expression(multiply, node.dtype, loads))
+    return _reduce_view(lowering, terms, tuple(range(node.ndim, len(order))), "sum")
+
+
+def _margins(shape: Shape, place: Place, inner: Shape) -> list[tuple[Place, Shape]]:
+    """Boxes that cover what a box of unit steps leaves out."""
+    boxes = []
+    for axis, ((start, _), size) in enumerate(zip(place, inner)):
+        for first, count in ((0, start), (start + size, shape[axis] - start - size)):
+            rest = len(shape) - axis - 1
+            boxes.append(((*place[:axis], (first, 1), *[(0, 1)] * rest), (*inner[:axis], count, *shape[axis + 1 :])))
+    return boxes
+
+
+def _assemble(lowering: _Lowering, node: Node, base: View, *pieces: View) -> View:
+    places = node.params["places"]
+    leader = max((base, *pieces), key=lambda view: view.own_size)
+    order = memory_order(leader.strides) if leader.own_size > 1 and node.shape else None
+    if lowering.wanted_axis(node) == node.ndim - 1 and leader.own_size < 128:
+        order = None
+    result = lowering.temporary(node.shape, node.dtype, order)
+    if sum(piece.size for piece in pieces) == result.size:
+        result.buffer.write_once = True
+    elif len(pieces) == 1 and result.size > 64 and all(step == 1 for _, step in places[0]):
+        result.buffer.write_once = True
+        for box in _margins(node.shape, places[0], pieces[0].shape):
+            lowering.copy(base.sliced(*box), result.sliced(*box))
+    else:
+        lowering.copy(base, result)
+    for piece, place in zip(pieces, places):
+        lowering.copy(piece, result.sliced(place, piece.shape))
+    return result
+
+
+def _windows(lowering: _Lowering, node: Node, view: View) -> View:
+    return view.restride(node.shape, windowed_strides(view.strides, named(node.params["windows"])))
+
+
+def _overlap_add(lowering: _Lowering, node: Node, view: View) -> View:
+    windows = named(node.params["windows"])
+    result = lowering.temporary(node.shape, node.dtype, memory_order(view.strides[: node.ndim]))
+    overlaps = any(window.span > window.step for window in windows)
+    if overlaps or view.size != result.size:
+        lowering.copy(constant_view(np.zeros((), node.dtype)), result)
+    lowering.copy(
+        view, result.restride(view.shape, windowed_strides(result.strides, windows)), "add" if overlaps else "set"
+    )
+    return result
+
+
+def _index_loads(indices: Sequence[View], shape: Shape, trailing: int) -> list[View]:
+    rank = len(shape) - trailing
+    return [index.restride(shape, index.broadcast(shape[:rank]).strides + (0,) * trailing) for index in indices]
+
+
+def _gather(lowering: _Lowering, node: Node, source: View, *indices: View) -> View:
+    count = len(indices)
+    trailing = len(source.shape) - count
+    if source.size == 0:  # Every index is about to fail its check, and stands at 0 until then.
+        source = lowering.in_order(constant_view(np.zeros(1, node.dtype)), (0,)).restride(
+            source.shape, (0,) * len(source.shape)
+        )
+    views = _index_loads(indices, node.shape, trailing)
+    rows = source.restride(node.shape, (0,) * (node.ndim - trailing) + source.strides[count:])
+    result = lowering.temporary(node.shape, node.dtype, None if trailing else elementwise_order(node.shape, views, 1))
+    loads = tuple(map(load, views))
+    value = Expression("load", node.dtype, loads, rows.access, source.strides[:count])
+    lowering.emit(lowering.kernel(node.shape, [*loads, value], [Store(result.access, value)]), [source, *views])
+    return result
+
+
+def _scatter(lowering: _Lowering, node: Node, base: View, updates: View, *indices: View) -> View:
+    count, shape = len(indices), updates.shape
+    result = lowering.temporary(node.shape, node.dtype)
+    lowering.copy(base, result)
+    if updates.size:
+        loads = tuple(map(load, _index_loads(indices, shape, node.ndim - count)))
+        rows = result.restride(shape, (0,) * (len(shape) - node.ndim + count) + result.strides[count:])
+        store = Store(
+            rows.access, load(updates), "add" if node.params["accumulate"] else "set", loads, result.strides[:count]
+        )
+        lowering.emit(lowering.kernel(shape, [*loads, store.value], [store], ordered=True))
+    return result
+
+
+def _carried(lowering: _Lowering, initial: Sequence[View]) -> list[View]:
+    """Buffers for a loop's carries, holding their first values."""
+    carries = [lowering.temporary(view.shape, view.dtype) for view in initial]
+    for view, carry in zip(initial, carries):
+        lowering.copy(view, carry)
+        carry.buffer.depth, carry.buffer.is_state = lowering.depth + 1, True
+    return carries
+
+
+def _after_loop(lowering: _Lowering, carries: list[View]) -> list[View]:
+    for carry in carries:
+        carry.buffer.depth, carry.buffer.is_state = lowering.depth, False
+    return carries
+
+
+def _scan(lowering: _Lowering, node: Node, *operands: View) -> list[View]:
+    loop = Scan.of(**node.params)
+    constants, initial, sequences = loop.split(operands)
+    stacks = [lowering.temporary(*type_) for type_ in node.shape[loop.carries :]]
+    if loop.length == 0:
+        return initial + stacks
+    counter = Counter(loop.length)
+
+    def current(view: View) -> View:
+        stride = view.strides[0]
+        row = view.restride(view.shape[1:], view.strides[1:], stride * (loop.length - 1) * loop.reverse)
+        steps = ((counter, -stride if loop.reverse else stride),) if stride else ()
+        return View(row.shape, row.access._replace(steps=row.access.steps + steps))
+
+    carries = _carried(lowering, initial)
+    with lowering.block(counter) as statements:
+        outputs = lowering.body(loop.body, constants + carries + list(map(current, sequences)))
+        for output, stack in zip(outputs[loop.carries :], stacks):
+            lowering.deliver(output, current(stack))
+        lowering.overwrite(outputs, carries)
+    lowering.enter(Loop(None, counter, statements))
+    return _after_loop(lowering, carries) + stacks
+
+
+def _while(lowering: _Lowering, node: Node, *operands: View) -> list[View]:
+    count, counter = node.params["constants"], Counter(0)
+    carries = _carried(lowering, operands[count:])
+    with lowering.block(counter) as statements:
+        lowering.overwrite(lowering.body(node.params["bodies"][0], [*operands[:count], *carries]), carries)
+    lowering.enter(Loop(carries[0].access, counter, statements))
+    return _after_loop(lowering, carries)
+
+
+def _branch(lowering: _Lowering, node: Node, index: View | None, operands: Sequence[View]) -> list[View]:
+    results = [lowering.temporary(*type_) for type_ in node.shape]
+    selector = None if index is None else lowering.contiguous(index).access
+    blocks = []
+    for body in node.params["bodies"]:
+        with lowering.block(None) as statements:
+            for output, result in zip(lowering.body(body, operands), results):
+                lowering.deliver(output, result)
+        blocks.append(statements)
+    lowering.enter(Branch(selector, blocks))
+    return results
+
+
+def _call(lowering: _Lowering, node: Node, *views: View) -> Any:
+    primitive = node.primitive
+    inputs = [lowering.contiguous(view).access for view in views]
+    outputs = [lowering.temporary(*type_) for type_ in (node.shape if primitive.many else [node.type])]
+    routine = primitive.routine and primitive.routine(*node.inputs, **node.params)
+    lowering.enter(Call(node, inputs, [output.access for output in outputs], routine))
+    return outputs if primitive.many else outputs[0]
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "result": lambda lowering, node, views: views[node.params["index"]],
+    "reshape": _reshape,
+    "transpose": lambda lowering, node, view: view.transposed(node.params["order"]),
+    "broadcast_to": lambda lowering, node, view: view.broadcast(node.shape),
+    "slice": lambda lowering, node, view: view.sliced(node.params["place"], node.shape),
+    "iota": lambda lowering, node: dense_view(Buffer("iota", node.dtype, node.shape[0]), node.shape),
+    "windows": _windows,
+    "overlap_add": _overlap_add,
+    "assemble": _assemble,
+    "sum": _reduce,
+    "max": _reduce,
+    "min": _reduce,
+    "contract": _contract,
+    "checked_index": _checked_index,
+    "check": _check,
+    "gather": _gather,
+    "scatter": _scatter,
+    "scan": _scan,
+    "while": _while,
+    "switch": lambda lowering, node, index, *operands: _branch(lowering, node, index, operands),
+    "call": lambda lowering, node, *operands: _branch(lowering, node, None, operands),
+}

@@ -1,0 +1,67 @@
+"""The passes, in order. Each one's result, a `Body` or a `Program`, can be printed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from gradkiln.compiler.cost import add_polling
+from gradkiln.compiler.fusion import fuse
+from gradkiln.compiler.loop_motion import merge_and_prune, move_products
+from gradkiln.compiler.lowering import lower
+from gradkiln.compiler.memory import plan_memory
+from gradkiln.compiler.program import Program
+from gradkiln.compiler.simplify import decompose, simplify, transform
+from gradkiln.compiler.slicing import push_slices
+from gradkiln.compiler.splitting import split_reductions
+from gradkiln.compiler.target import Target
+from gradkiln.compiler.tasks import divide_into_tasks
+from gradkiln.compiler.tiling import tile_products
+from gradkiln.core.body import Body, map_bodies, reapply
+from gradkiln.core.context import pristine
+from gradkiln.primitives.loops import SCAN
+
+
+def _inside(body: Body, function: Callable[[Body], Body]) -> Body:
+    """Apply a pass to the bodies of loops and branches."""
+    if not any("bodies" in node.params for node in body.steps):
+        return body
+    return transform(body, lambda node, inputs: reapply(node, inputs, map_bodies(node.params, function)))
+
+
+def _has_scans(body: Body) -> bool:
+    return any(node.primitive is SCAN for node in body.steps)
+
+
+def _merge_loops(body: Body) -> Body:
+    """Comes first, since a scan and its rerun are known by sharing nodes, which any rewrite of their bodies ends."""
+    return _inside(merge_and_prune(body) if _has_scans(body) else body, _merge_loops)
+
+
+def _restructure(body: Body) -> Body:
+    body = simplify(_inside(body, _restructure))
+    if _has_scans(body):
+        body = move_products(merge_and_prune(body))
+        for _ in range(2):  # Pruning a reverse scan frees what the forward one saved for it.
+            body = merge_and_prune(body)
+    return body
+
+
+def _shape_for_kernels(body: Body) -> Body:
+    return simplify(push_slices(split_reductions(_inside(body, _shape_for_kernels))))
+
+
+def optimize(body: Body) -> Body:
+    """The passes on the graph."""
+    with pristine(recording=0):
+        return _shape_for_kernels(_restructure(decompose(_merge_loops(body))))
+
+
+def compile_body(body: Body, updates: Mapping[int, int], target: Target) -> Program:
+    """`updates` maps an output to the input that it overwrites."""
+    program = lower(optimize(body), updates, target)
+    add_polling(program)
+    fuse(program)
+    divide_into_tasks(program)
+    tile_products(program.statements, target)
+    plan_memory(program)
+    return program

@@ -1,0 +1,130 @@
+"""Lowering a product: which operand supplies the vectors, whether it must be packed, and the result's layout."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from gradkiln.compiler.builder import Builder
+from gradkiln.compiler.layout import COPY_COST, View, memory_order
+from gradkiln.compiler.program import Access, Depth, Expression, Product, Store
+from gradkiln.compiler.tiling import register_tile
+from gradkiln.core.shapes import Shape
+from gradkiln.primitives.contraction import Labels
+
+
+class _Operand(NamedTuple):
+    view: View
+    labels: tuple[int, ...]
+
+    def stride(self, label: int) -> int:
+        return self.view.strides[self.labels.index(label)] if label in self.labels else 0
+
+    def by_memory(self, labels: list[int]) -> list[int]:
+        return [labels[index] for index in memory_order([self.stride(label) for label in labels])]
+
+
+class _Plan(NamedTuple):
+    cost: float
+    scalars: _Operand
+    vectors: _Operand
+    columns: list[int]
+    packed: bool
+
+
+def _contiguous_run(operand: _Operand, labels: list[int], sizes: dict[int, int], unit: int) -> int:
+    """How many elements the last of `labels` cover in steps of `unit`."""
+    run = 1
+    for label in reversed(labels):
+        if operand.stride(label) != unit * run:
+            break
+        run *= sizes[label]
+    return run
+
+
+def _plans(
+    builder: Builder,
+    scalars: _Operand,
+    vectors: _Operand,
+    result: tuple[int, ...],
+    sizes: dict[int, int],
+    wanted: int | None,
+) -> list[_Plan]:
+    dtype = scalars.view.dtype
+    lanes = builder.target.lanes(dtype)
+    own = [label for label in result if label not in scalars.labels and sizes[label] > 1]
+    rows = [label for label in result if label not in vectors.labels and sizes[label] > 1]
+    row_count = _contiguous_run(scalars, rows, sizes, scalars.stride(rows[-1])) if rows else 1
+    plans = []
+    for packed in (False, True):
+        columns = sorted(own, key=lambda label: label == wanted) if packed else vectors.by_memory(own)
+        width = math.prod(sizes[label] for label in own) if packed else _contiguous_run(vectors, columns, sizes, 1)
+        if width < lanes or (vectors.view.buffer.kind == "iota" and not packed):
+            continue
+        cost = (
+            register_tile(row_count, -(-width // lanes), builder.target)[0]
+            * math.prod(sizes.values())
+            / (row_count * width)
+        )
+        if packed:
+            cost += (
+                COPY_COST
+                * vectors.view.size
+                * (1 if builder.invariant_depth([vectors.view]) == builder.depth else 0.02)
+            )
+        elements = math.prod(sizes[label] for label in result)
+        if wanted is not None and columns[-1] != wanted:
+            cost += 2 * COPY_COST * elements
+        elif wanted is None and result[0] in columns and rows:
+            cost += COPY_COST * elements  # The leading axis is best kept outermost, for threads to divide.
+        plans.append(_Plan(cost, scalars, vectors, columns, packed))
+    return plans
+
+
+def lower_product(
+    builder: Builder, left: View, right: View, labels: Labels, shape: Shape, wanted_axis: int | None
+) -> View | None:
+    """The product as a tiled kernel, or None if neither side fills a vector. `wanted_axis` is best put innermost."""
+    first, second, result = _Operand(left, labels[0]), _Operand(right, labels[1]), labels[2]
+    sizes = dict(zip(labels[0] + labels[1], left.shape + right.shape))
+    wanted = None if wanted_axis is None else result[wanted_axis]
+    plans = _plans(builder, first, second, result, sizes, wanted) + _plans(
+        builder, second, first, result, sizes, wanted
+    )
+    if not plans:
+        return None
+    _, scalars, vectors, columns, packed = min(plans, key=lambda plan: plan.cost)
+    if scalars.view.buffer.kind == "iota":
+        scalars = scalars._replace(view=builder.contiguous(scalars.view))
+    summed = scalars.by_memory([label for label in scalars.labels if label not in result and sizes[label] > 1])
+    if packed:
+        order = [label for label in vectors.labels if label not in summed + columns] + summed + columns
+        vectors = vectors._replace(
+            view=builder.in_order(vectors.view, [vectors.labels.index(label) for label in order])
+        )
+
+    depth: list[Depth] = []
+    for label in reversed(summed):
+        axis = Depth(sizes[label], scalars.stride(label), vectors.stride(label))
+        if depth and (axis.left, axis.right) == (depth[0].left * depth[0].size, depth[0].right * depth[0].size):
+            depth[0] = depth[0]._replace(size=depth[0].size * axis.size)
+        else:
+            depth.insert(0, axis)
+
+    def access(operand: _Operand) -> Access:
+        return operand.view.access._replace(strides=tuple(map(operand.stride, result)))
+
+    layout = [label for label in result if label not in columns] + columns
+    view = builder.temporary(shape, left.dtype, [result.index(label) for label in layout])
+    total = Expression("product", left.dtype)
+    product = Product(
+        shape,
+        (False,) * len(shape),
+        [total],
+        [Store(view.access, total)],
+        left=access(scalars),
+        right=access(vectors),
+        depth=tuple(depth) or (Depth(1, 0, 0),),
+    )
+    builder.emit(product, [scalars.view, vectors.view])
+    return view

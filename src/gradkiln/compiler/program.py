@@ -1,0 +1,311 @@
+"""The compiled form of a graph: kernels, products, loops and branches over buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from gradkiln.compiler.target import Target
+from gradkiln.core.context import Source
+from gradkiln.core.dtypes import DType
+from gradkiln.core.node import Node
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat array. An "iota" has no memory: each element is its own position."""
+
+    kind: Literal["slot", "constant", "temporary", "iota"]
+    dtype: DType
+    size: int
+    slot: int = -1  # Of a slot: its place in the caller's table.
+    value: Any = None  # Of a constant: its elements.
+    offset: int = 0  # Of a temporary: where it lies in the arena, in bytes.
+    private: bool = False  # Each thread has its own, and `offset` is within that thread's part of the arena.
+    is_state: bool = False  # Must not be written while the call can still fail.
+    write_once: bool = False  # Its writers touch different elements, so their order does not matter.
+    depth: int = 0  # How many loops and branches lie around its writers.
+    alias: Access | None = None  # The place in another buffer that this one really is.
+
+
+@dataclass(eq=False)
+class Counter:
+    """The running number of a loop's iteration or of a parallel task."""
+
+    count: int
+
+
+class Access(NamedTuple):
+    """The element at offset + Σ position·stride + Σ counter·step of a buffer."""
+
+    buffer: Buffer
+    offset: int
+    strides: tuple[int, ...]
+    steps: tuple[tuple[Counter, int], ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Expression:
+    """One scalar per point of a kernel.
+
+    `operation` is an elementwise primitive, or: "literal" (`detail`); "load" (`access`, moved on by Σ operand·scale
+    for the scales in `detail`); "same" (its operand); "product" (the sum that a `Product` forms); "checked_index" and
+    "require", which can fail (`detail` is the failure's number, then its parameters).
+    """
+
+    operation: Any
+    dtype: DType
+    operands: tuple[Expression, ...] = ()
+    access: Access | None = None
+    detail: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Store:
+    """Writes a value ("set"), adds it to what is there ("add"), or reduces it ("sum", "max", "min")."""
+
+    access: Access
+    value: Expression
+    mode: str = "set"
+    indices: tuple[Expression, ...] = ()  # With `scales`, moves the access on as for a load.
+    scales: tuple[int, ...] = ()
+
+    @property
+    def reduces(self) -> bool:
+        return self.mode in ("sum", "max", "min")
+
+
+class Statement:
+    source: Source | None = None
+
+    def reads(self) -> list[Access]:
+        return []
+
+    def writes(self) -> list[Access]:
+        return []
+
+    def blocks(self) -> list[list[Statement]]:
+        return []
+
+    def rewrite_accesses(self, function: Callable[[Access], Access]) -> None:
+        """Replace this statement's own accesses, not those of its blocks."""
+
+    @property
+    def fallible(self) -> bool:
+        return any(statement.fallible for block in self.blocks() for statement in block)
+
+
+@dataclass(eq=False)
+class Kernel(Statement):
+    """Evaluates its expressions, in order, at every point of `sizes`, and stores some. The last axis is innermost.
+
+    Points are independent, apart from reductions over the `reduced` axes, unless the kernel is `ordered`.
+    """
+
+    sizes: tuple[int, ...]
+    reduced: tuple[bool, ...]
+    expressions: list[Expression]
+    stores: list[Store]
+    ordered: bool = False
+    source: Source | None = None
+
+    def loads(self) -> list[Expression]:
+        return [expression for expression in self.expressions if expression.access is not None]
+
+    def reads(self) -> list[Access]:
+        loaded = [expression.access for expression in self.expressions if expression.access is not None]
+        return loaded + [store.access for store in self.stores if store.mode == "add"]
+
+    def writes(self) -> list[Access]:
+        return [store.access for store in self.stores]
+
+    def rewrite_accesses(self, function: Callable[[Access], Access]) -> None:
+        for holder in (*self.expressions, *self.stores):
+            if holder.access is not None:  # type: ignore[attr-defined]
+                holder.access = function(holder.access)  # type: ignore[attr-defined]
+
+    @property
+    def fallible(self) -> bool:
+        return any(expression.operation in ("checked_index", "require") for expression in self.expressions)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.sizes)
+
+    def copy(self) -> Kernel:
+        twins: dict[Expression, Expression] = {}
+        for old in self.expressions:
+            twins[old] = Expression(
+                old.operation, old.dtype, tuple(map(twins.__getitem__, old.operands)), old.access, old.detail
+            )
+        stores = [
+            replace(store, value=twins[store.value], indices=tuple(map(twins.__getitem__, store.indices)))
+            for store in self.stores
+        ]
+        return replace(self, expressions=list(twins.values()), stores=stores)
+
+
+class Depth(NamedTuple):
+    """An axis that a product sums over."""
+
+    size: int
+    left: int
+    right: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a product is cut up. Registers hold `rows` × `vectors`; a block of results is finished at a time."""
+
+    rows: int
+    vectors: int
+    block_rows: int
+    block_vectors: int
+    block_depth: int  # Along the outermost summed axis.
+    packs: bool  # Whether each panel of the right operand is copied before use.
+
+
+@dataclass(eq=False)
+class Product(Kernel):
+    """A kernel whose "product" expression is Σ left·right over `depth`; its other expressions are the epilogue.
+
+    Once tiled, the last axis has stride 1 in `right` and 0 in `left`, and the one before it has stride 0 in `right`.
+    """
+
+    left: Any = None
+    right: Any = None
+    depth: tuple[Depth, ...] = ()
+    tiling: Tiling | None = None
+    scratch: Buffer | None = None  # Holds a block of sums, then a packed panel.
+
+    def reads(self) -> list[Access]:
+        return [self.left, self.right, *super().reads()]
+
+    def rewrite_accesses(self, function: Callable[[Access], Access]) -> None:
+        self.left, self.right = function(self.left), function(self.right)
+        super().rewrite_accesses(function)
+
+    @property
+    def length(self) -> int:
+        return math.prod(axis.size for axis in self.depth)
+
+
+@dataclass(eq=False)
+class Call(Statement):
+    """The primitive of `node` on contiguous arrays: a native routine, or without one a call back to Python."""
+
+    node: Node
+    inputs: list[Access]
+    outputs: list[Access]
+    routine: tuple[str, tuple[int, ...]] | None
+
+    def __post_init__(self) -> None:
+        self.source = self.node.source
+
+    def reads(self) -> list[Access]:
+        return self.inputs
+
+    def writes(self) -> list[Access]:
+        return self.outputs
+
+    def rewrite_accesses(self, function: Callable[[Access], Access]) -> None:
+        self.inputs, self.outputs = list(map(function, self.inputs)), list(map(function, self.outputs))
+
+    @property
+    def fallible(self) -> bool:
+        return self.routine is None
+
+
+@dataclass(eq=False)
+class Control(Statement):
+    """A statement that a scalar in memory may steer."""
+
+    selector: Access | None
+
+    def reads(self) -> list[Access]:
+        return [] if self.selector is None else [self.selector]
+
+    def rewrite_accesses(self, function: Callable[[Access], Access]) -> None:
+        self.selector = self.selector and function(self.selector)
+
+
+@dataclass(eq=False)
+class Loop(Control):
+    """Runs `body` for each value of `counter`, upwards; or with a `selector`, for as long as that is true."""
+
+    counter: Counter
+    body: list[Statement]
+    poll_every: int = 0  # If not zero, looks for Ctrl-C after this many iterations, a power of two.
+    source: Source | None = None
+
+    def blocks(self) -> list[list[Statement]]:
+        return [self.body]
+
+    @property
+    def fallible(self) -> bool:
+        return self.poll_every > 0 or super().fallible
+
+
+@dataclass(eq=False)
+class Branch(Control):
+    """Runs the body that the selector, clamped, picks. Without a selector there is just one."""
+
+    bodies: list[list[Statement]]
+    source: Source | None = None
+
+    def blocks(self) -> list[list[Statement]]:
+        return self.bodies
+
+
+@dataclass(eq=False)
+class Parallel(Statement):
+    """Runs `body` once for each value of `counter`, in any order or at once, and `rest` as one more such task."""
+
+    counter: Counter
+    body: list[Statement]
+    rest: list[Statement]
+
+    def blocks(self) -> list[list[Statement]]:
+        return [self.body, self.rest]
+
+
+def walk(block: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in block:
+        yield statement
+        for inner in statement.blocks():
+            yield from walk(inner)
+
+
+@dataclass
+class Program:
+    """`slots` are the graph's inputs, then its outputs that are not updates."""
+
+    statements: list[Statement]
+    slots: list[Buffer]
+    target: Target
+    failures: list[Node] = field(default_factory=list)  # Failure number n, from 1, is that of failures[n - 1].
+    shared_bytes: int = 0
+    private_bytes: int = 0
+
+    @property
+    def arena_bytes(self) -> int:
+        """The shared temporaries, followed by one part for each thread."""
+        return self.shared_bytes + self.private_bytes * self.target.threads
+
+    def buffers(self) -> list[Buffer]:
+        found = (buffer for statement in walk(self.statements) for buffer in buffers_of(statement))
+        return list(dict.fromkeys(found))
+
+    def __str__(self) -> str:
+        from gradkiln.compiler.listing import listing
+
+        return listing(self)
+
+
+def buffers_of(statement: Statement) -> list[Buffer]:
+    """The buffers that a statement itself touches."""
+    buffers = [access.buffer for access in statement.reads() + statement.writes()]
+    return [*buffers, statement.scratch] if isinstance(statement, Product) and statement.scratch else buffers

@@ -1,0 +1,17 @@
+"""What the compiler needs to know about a processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradkiln.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    vector_bytes: int = 16
+    registers: int = 16
+    threads: int = 1
+
+    def lanes(self, dtype: DType) -> int:
+        return max(1, self.vector_bytes // dtype.itemsize)

@@ -1,0 +1,212 @@
+"""Dividing runs of statements into tasks.
+
+A task takes its share of the rows through a whole run of statements, so threads meet only where rows mix, and what
+a task needs only for itself is small and stays in its core's cache. No result depends on how the rows are shared.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter as Tally
+from dataclasses import dataclass, field, replace
+
+from gradkiln.compiler.cost import bytes_touched, cycles
+from gradkiln.compiler.dependencies import predecessors, writes_state
+from gradkiln.compiler.program import Access, Buffer, Counter, Kernel, Loop, Parallel, Product, Program, Statement, walk
+from gradkiln.compiler.target import Target
+from gradkiln.compiler.tiling import vector_axis
+
+_WORTH_THREADS = 30_000
+"""Cycles of work below which handing half to another thread gains nothing."""
+_WORTH_STARTING = 1_500
+_TASK_BYTES = 1 << 20
+_LOOKAHEAD = 400
+
+Periods = dict[Buffer, int | None]
+"""For a buffer that a group divides: task boundaries repeat after this many elements. None if it is not divided."""
+
+
+def _period(kernel: Kernel, access: Access, axis: int, indirect: bool) -> int | None:
+    """The period with which the buffer divides into one slab for each position along `axis`, if it does."""
+    unit = access.strides[axis]
+    if unit <= 0 or indirect:
+        return None
+    period = unit * kernel.sizes[axis]
+    others = [(size, stride) for other, (size, stride) in enumerate(zip(kernel.sizes, access.strides)) if other != axis]
+    others += [(counter.count, step) for counter, step in access.steps]
+    if isinstance(kernel, Product):
+        others += [(depth.size, depth.left) for depth in kernel.depth if access is kernel.left]
+        others += [(depth.size, depth.right) for depth in kernel.depth if access is kernel.right]
+    reaches = [(size - 1) * stride for size, stride in others if stride % period]
+    start = access.offset % period
+    inside = (
+        start + sum(min(reach, 0) for reach in reaches) >= 0 and start + sum(max(reach, 0) for reach in reaches) < unit
+    )
+    return period if inside else None
+
+
+def _smallest_share(kernel: Kernel, axis: int, target: Target) -> int:
+    """The fewest positions along `axis` that keep the kernel efficient."""
+    if isinstance(kernel, Product):
+        if axis == vector_axis(kernel):
+            return 2 * target.lanes(kernel.left.buffer.dtype)
+        rows = [size for other, size in enumerate(kernel.sizes) if other != axis and not kernel.right.strides[other]]
+        return 4 if kernel.right.strides[axis] == 0 and max(rows, default=1) < 4 else 1
+    return 8 if axis == len(kernel.sizes) - 1 and kernel.sizes[axis] > 256 else 1
+
+
+@dataclass
+class _Group:
+    target: Target
+    units: int = 0  # Every divided axis is a multiple of this.
+    most_tasks: int = 1 << 30
+    members: dict[Statement, None] = field(default_factory=dict)
+    axes: dict[Kernel, int] = field(default_factory=dict)
+    written: Periods = field(default_factory=dict)
+    read: Periods = field(default_factory=dict)
+    fallible: bool = False
+
+    def admit(self, statement: Statement) -> bool:
+        parts = list(walk([statement]))
+        if any(not isinstance(part, Kernel | Loop) or (isinstance(part, Loop) and part.poll_every) for part in parts):
+            return False
+        if self.fallible and writes_state(statement):
+            return False
+        trial = (
+            self
+            if len(parts) == 1
+            else replace(self, axes=dict(self.axes), written=dict(self.written), read=dict(self.read))
+        )
+        if not all(trial._admit_kernel(part) for part in parts if isinstance(part, Kernel)):
+            return False
+        vars(self).update(vars(trial))
+        self.members[statement] = None
+        self.fallible |= statement.fallible
+        return True
+
+    def _admit_kernel(self, kernel: Kernel) -> bool:
+        if kernel.ordered:
+            return False
+        indirect = {load.access for load in kernel.loads() if load.operands}
+        for axis, size in enumerate(kernel.sizes):
+            units = math.gcd(self.units, size)
+            most_tasks = min(self.most_tasks, size // _smallest_share(kernel, axis, self.target))
+            if kernel.reduced[axis] or min(units, most_tasks) < max(2, min(self.target.threads, self.units or size, 8)):
+                continue
+            writes = [(access.buffer, _period(kernel, access, axis, False)) for access in kernel.writes()]
+            reads = [(access.buffer, _period(kernel, access, axis, access in indirect)) for access in kernel.reads()]
+            own = dict(writes)
+            if all(
+                period and period == own[buffer] == self.written.get(buffer, period) == self.read.get(buffer, period)
+                for buffer, period in writes
+            ) and all(
+                period == self.written.get(buffer, period) == own.get(buffer, period) for buffer, period in reads
+            ):
+                self.units, self.most_tasks, self.axes[kernel] = units, most_tasks, axis
+                self.written.update(own)
+                for buffer, period in reads:
+                    self.read[buffer] = period if self.read.get(buffer, period) == period else None
+                return True
+        return False
+
+    def _share(self) -> int:
+        """The units in one task: enough tasks for the threads, and for each task's data to fit in the cache."""
+        threads = self.target.threads
+        divided = sum(period * buffer.dtype.itemsize for buffer, period in self.written.items() if period)
+        products = [kernel for kernel in self.axes if isinstance(kernel, Product)]
+        # Each task reads the undivided operands again, so it should have more of its own than of those.
+        whole = max((bytes_touched(kernel) for kernel in products), default=0)
+        wanted = max(threads, min(divided * 3 // _TASK_BYTES, 64 if whole < divided else 2 * threads))
+        limit = min(self.units, self.most_tasks)
+        even = [
+            count
+            for count in range(1, min(limit, 128) + 1)
+            if self.units % count == 0 and (count % threads == 0 or count >= 4 * threads)
+        ]
+        if even and min(even) <= 4 * wanted:
+            return self.units // min(even, key=lambda count: abs(math.log(count / wanted)))
+        return -(-self.units // min(limit, threads))
+
+    def build(self, uses: Tally[Buffer]) -> list[Statement]:
+        members = list(self.members)
+        share = self._share()
+        count, rest = divmod(self.units, share)
+        too_short = any(
+            isinstance(kernel, Product)
+            and axis == vector_axis(kernel)
+            and 0 < kernel.sizes[axis] // self.units * rest < self.target.vector_bytes
+            for kernel, axis in self.axes.items()
+        )
+        if too_short:  # A last share narrower than a vector joins the one before it.
+            count, rest = count - 1, rest + share
+        if sum(map(cycles, members)) < _WORTH_THREADS or count + (rest > 0) < 2:
+            return members
+        inside = Tally(access.buffer for kernel in self.axes for access in kernel.reads() + kernel.writes())
+        private = {
+            buffer: replace(buffer, size=buffer.size // self.units * max(share, rest), private=True)
+            for buffer, period in self.written.items()
+            if buffer.kind == "temporary" and period == buffer.size and inside[buffer] == uses[buffer]
+        }
+        counter = Counter(count)
+
+        def part(statement: Statement, first: int | None, units: int) -> Statement:
+            if isinstance(statement, Loop):
+                return replace(statement, body=[part(inner, first, units) for inner in statement.body])
+            assert isinstance(statement, Kernel)
+            kernel, axis = statement.copy(), self.axes[statement]
+            scale = kernel.sizes[axis] // self.units
+
+            def move(access: Access) -> Access:
+                step = access.strides[axis] * scale
+                if access.buffer in private:
+                    return access._replace(buffer=private[access.buffer])
+                if first is not None:
+                    return access._replace(offset=access.offset + first * step)
+                return access._replace(steps=(*access.steps, (counter, units * step))) if step else access
+
+            kernel.rewrite_accesses(move)
+            kernel.sizes = kernel.sizes[:axis] + (units * scale,) + kernel.sizes[axis + 1 :]
+            return kernel
+
+        last = [part(statement, count * share, rest) for statement in members] if rest else []
+        return [Parallel(counter, [part(statement, None, share) for statement in members], last)]
+
+
+def divide_into_tasks(program: Program) -> None:
+    uses = Tally(
+        access.buffer for statement in walk(program.statements) for access in statement.reads() + statement.writes()
+    )
+    _divide(program.statements, program.target, uses)
+
+
+def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None:
+    costs = {statement: cycles(statement) for statement in block}
+    if sum(costs.values()) < _WORTH_THREADS:
+        return
+    before = predecessors(block)
+    done: set[Statement] = set()
+    waiting, block[:] = block[::-1], []
+
+    def emit(statement: Statement) -> None:
+        for inner in statement.blocks():
+            _divide(inner, target, uses)
+        block.append(statement)
+
+    while waiting:
+        window, waiting[-_LOOKAHEAD:] = waiting[-_LOOKAHEAD:][::-1], []
+        # Small statements that are ready go first, as every task may need their results.
+        for statement in window:
+            if costs[statement] < _WORTH_STARTING and before[statement] <= done:
+                emit(statement)
+                done.add(statement)
+        group = _Group(target)
+        for statement in window:
+            if statement in done or not all(other in done or other in group.members for other in before[statement]):
+                continue
+            if not group.admit(statement) and not group.members:
+                emit(statement)
+                done.add(statement)
+        if group.members:
+            block += group.build(uses)
+            done.update(group.members)
+        waiting += [statement for statement in reversed(window) if statement not in done]
