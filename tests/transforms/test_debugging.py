@@ -122,7 +122,7 @@ def test_check_mistakes():
 
 
 def line_of(function):
-    return f"{re.escape(__file__)}:{inspect.getsourcelines(function)[1] + 1}$"
+    return f"{re.escape(__file__)}:{inspect.getsourcelines(function)[1] + 1}\\b"
 
 
 def logarithm(x):

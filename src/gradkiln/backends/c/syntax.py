@@ -93,6 +93,11 @@ def neutral(mode: str, dtype: DType) -> str:
     return literal({"sum": 0, "max": dtypes.lowest(dtype), "min": dtypes.highest(dtype)}[mode], dtype)
 
 
+def _fail(number: int) -> str:
+    """Of the failures in one kernel, the earliest in the program is reported: the others may be its consequences."""
+    return f"failure[0] = failure[0] && failure[0] < {number} ? failure[0] : {number}"
+
+
 class Point:
     """The statements for one point of a kernel, whose position along each axis is a C expression.
 
@@ -114,12 +119,12 @@ class Point:
         name, kind = self.names[expression], value_type(expression.dtype)
         operands = [self.names[operand] for operand in expression.operands]
         if expression.operation == "require":
-            return [f"if (!{operands[0]}) failure[0] = {expression.detail[0]};"]
+            return [f"if (!{operands[0]}) {_fail(expression.detail[0])};"]
         if expression.operation == "checked_index":
             number, size, wrap = expression.detail
             return [
                 f"int64_t {name} = {operands[0]}{f' < 0 ? {operands[0]} + {size} : {operands[0]}' if wrap else ''};",
-                f"if ({name} < 0 || {name} >= {size}) failure[0] = {number}, failure[{number}] = {operands[0]}, {name} = 0;",
+                f"if ({name} < 0 || {name} >= {size}) {_fail(number)}, failure[{number}] = {operands[0]}, {name} = 0;",
             ]
         if expression.operation == "literal":
             value = literal(expression.detail, expression.dtype)
