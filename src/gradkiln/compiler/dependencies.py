@@ -15,6 +15,10 @@ def writes_state(statement: Statement) -> bool:
     return any(access.buffer.is_state for inner in walk([statement]) for access in inner.writes())
 
 
+def _homes(buffer: Buffer) -> list[Buffer]:
+    return [buffer] if buffer.alias is None else [buffer, *_homes(buffer.alias.buffer)]
+
+
 def predecessors(block: Sequence[Statement]) -> dict[Statement, set[Statement]]:
     writers: dict[Buffer, list[Statement]] = {}
     readers: dict[Buffer, list[Statement]] = {}
@@ -23,6 +27,8 @@ def predecessors(block: Sequence[Statement]) -> dict[Statement, set[Statement]]:
         parts = list(walk([statement]))
         read = {access.buffer for part in parts for access in part.reads()}
         written = {access.buffer for part in parts for access in part.writes()}
+        if statement.blocks():  # Its results are computed in place, under other names.
+            written = {home for buffer in written for home in _homes(buffer)}
         if any(buffer.is_state for buffer in written):
             read.add(_FAILURE)
         if statement.fallible:
