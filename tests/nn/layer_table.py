@@ -331,3 +331,26 @@ FAMILIES = {
     "losses": LOSSES,
 }
 CASES = [case for family in FAMILIES.values() for case in family]
+
+# Sizes that reach the compiler's tiles and their remainders.
+LARGE = [
+    layer("Linear", 67, 45, on=normal(5, 13, 67)),
+    layer("Conv2d", 1, 19, 3, padding=1, on=normal(7, 1, 28, 28)),
+    layer("Conv2d", 18, 34, 3, stride=(1, 2), padding=1, groups=2, on=normal(5, 18, 14, 15)),
+    layer("ConvTranspose2d", 17, 20, 4, stride=2, padding=1, on=normal(3, 17, 7, 9)),
+    layer("MaxPool2d", 3, 2, 1, on=np.round(normal(5, 19, 14, 15))),
+    layer("BatchNorm2d", 19, on=normal(9, 19, 14, 15)),
+    layer("Embedding", 70, 33, on=labels(70, 20, 13)),
+    layer(
+        "LSTM",
+        21,
+        35,
+        bidirectional=True,
+        on=(normal(6, 13, 21), labels(6, 13) + 1),
+        call=with_lengths,
+        reference=packed,
+    ),
+    layer("GRU", 21, 32, 2, batch_first=True, on=normal(13, 6, 21)),
+    layer("TransformerEncoderLayer", 36, 3, 50, 0.0, batch_first=True, norm_first=True, on=normal(5, 19, 36)),
+    layer("CrossEntropyLoss", on=(normal(301, 67), labels(67, 301))),
+]

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from nn.layer_table import CASES, FAMILIES
+from nn.layer_table import CASES, FAMILIES, LARGE
 
 import gradkiln as gk
 from gradkiln import nn
@@ -114,6 +114,13 @@ def test_ten_compiled_steps(family, dtype):
             assert_close([array(value) for value in values], expected(side.case)[0][number], side.case.name, tolerance)
     for side in sides:
         assert_close(side.state(), expected(side.case)[1], side.case.name, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LARGE, ids=lambda case: case.name)
+def test_a_compiled_step_of_a_wide_layer(case):
+    values = gk.jit(Side(case, gk).step)()
+    assert_close([*map(array, values)], [*map(array, Side(case, torch).step())], case.name)
 
 
 def as_function(side):
