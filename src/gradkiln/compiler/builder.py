@@ -122,6 +122,7 @@ class Builder:
         dtype: DType,
         operands: Sequence[View],
         compute: Callable[[tuple[Expression, ...]], Expression],
+        wanted: int | None = None,
     ) -> View:
         """A new array. Along axes where no operand varies it is computed once, and broadcast."""
         views = [operand.broadcast(shape) for operand in operands]
@@ -131,9 +132,8 @@ class Builder:
         views = [view.restride(own, view.strides) for view in views] if own != shape else views
         order: Sequence[int] = range(len(own))
         if sum(size > 1 for size in own) > 1:
-            order = elementwise_order(
-                own, views, self.target.lanes(max((view.dtype for view in views), key=lambda type_: type_.itemsize))
-            )
+            widest = max(dtype, *(view.dtype for view in views), key=lambda type_: type_.itemsize)
+            order = elementwise_order(own, views, self.target.lanes(widest), wanted)
             if math.prod(own) >= _WORTH_COPYING:
                 views = [
                     self.in_order(view.unbroadcast(), order).broadcast(own) if is_scattered(view, order[-1]) else view

@@ -14,6 +14,8 @@ from gradkiln.compiler.tiling import vector_axis
 _LARGEST_KERNEL = 120
 """Operations in one kernel. C compilers take more than linear time, and registers run out."""
 
+_SMALL = 128
+
 
 def fuse(program: Program) -> None:
     readers = Counter(access.buffer for statement in walk(program.statements) for access in statement.reads())
@@ -101,6 +103,13 @@ class _Fusion:
             return None
         assert isinstance(first, Kernel) and isinstance(second, Kernel)
         if first.points != second.points or _operations(first) + _operations(second) > _LARGEST_KERNEL:
+            return None
+        # Joining small kernels saves little, so it must not make the first's other users wait for anything more.
+        if (
+            first.points < _SMALL
+            and self.after[first] - {second}
+            and self.before[second] - self.before[first] - {first}
+        ):
             return None
         axes = next(
             (found for found in _correspondences(first, second, flowing) if _is_legal(first, second, *found)), None
@@ -214,7 +223,7 @@ def _is_legal(first: Kernel, second: Kernel, own: list[Axis], other: list[Axis])
 def _keeps_tile(product: Product, axes: list[Axis]) -> bool:
     """An epilogue must not cut the product's axes into pieces too short for its register tile."""
     columns = vector_axis(product)
-    for axis, size in enumerate(product.sizes):
+    for axis in range(len(product.sizes)):
         pieces = [(scale, piece) for own, piece, scale in axes if own == axis]
         if len(pieces) > 1 and (min(pieces)[1] % 16 if axis == columns else max(piece for _, piece in pieces) < 12):
             return False

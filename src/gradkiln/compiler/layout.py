@@ -115,8 +115,8 @@ def is_scattered(view: View, axis: int) -> bool:
     return abs(view.strides[axis]) > 1 and view.buffer.kind != "iota"
 
 
-def elementwise_order(shape: Shape, views: Sequence[View], lanes: int) -> list[int]:
-    """The layout for a result: its largest operand's, unless another innermost axis makes better vectors."""
+def elementwise_order(shape: Shape, views: Sequence[View], lanes: int, wanted: int | None = None) -> list[int]:
+    """The layout for a result: its largest operand's, unless another innermost axis is cheaper or `wanted` later."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     leader = max(views, key=lambda view: (view.buffer.kind != "iota") * view.own_size)
     # The axes that the leader has keep its order among themselves; the others stay in place.
@@ -129,7 +129,8 @@ def elementwise_order(shape: Shape, views: Sequence[View], lanes: int) -> list[i
         copied = [view for view in views if is_scattered(view, inner)]
         length = _run_length(shape, candidate, [view for view in views if view not in copied])
         passes = length // lanes + bin(length % lanes).count("1") + 1
-        return total / length * passes + COPY_COST * sum(view.own_size for view in copied)
+        later = 2 * total if wanted not in (None, inner) else 0
+        return total / length * passes + COPY_COST * (later + sum(view.own_size for view in copied))
 
     if len(order) > 1 and total > 2 * lanes:
         best = min(([axis for axis in order if axis != inner] + [inner] for inner in order), key=cost)

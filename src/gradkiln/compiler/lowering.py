@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.compiler.builder import Builder, constant_view, load
-from gradkiln.compiler.layout import View, dense_view, elementwise_order, memory_order
+from gradkiln.compiler.layout import View, dense_view, elementwise_order, is_scattered, memory_order
 from gradkiln.compiler.products import lower_product
 from gradkiln.compiler.program import Branch, Buffer, Call, Counter, Expression, Loop, Program, Store
 from gradkiln.compiler.target import Target
@@ -19,7 +19,8 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, without
 from gradkiln.primitives.arithmetic import multiply
 from gradkiln.primitives.loops import Scan
-from gradkiln.primitives.movement import TRANSPOSE, Place
+from gradkiln.primitives.movement import RESHAPE, SLICE, TRANSPOSE, Place
+from gradkiln.primitives.reductions import SUM
 from gradkiln.primitives.windows import named, windowed_strides
 
 
@@ -83,6 +84,15 @@ class _Lowering(Builder):
                     return next((axis for axis, size in zip(axes[::-1], current.shape[::-1]) if size > 1), None)
                 if user.primitive is TRANSPOSE:
                     pending.append((user, tuple(axes[axis] for axis in user.params["order"])))
+                elif user.primitive is SUM:
+                    pending.append((user, without(axes, user.params["axes"])))
+                elif user.primitive is SLICE:
+                    pending.append((user, axes))
+                elif user.primitive is RESHAPE and [size for size in user.shape if size > 1] == [
+                    size for size in current.shape if size > 1
+                ]:
+                    long = iter(axis for axis, size in zip(axes, current.shape) if size > 1)
+                    pending.append((user, tuple(next(long) if size > 1 else 0 for size in user.shape)))
                 elif user.primitive.code is not None and user.shape == current.shape:
                     for view in map(self.views.get, user.inputs):
                         if (
@@ -101,8 +111,10 @@ class _Lowering(Builder):
 
 
 def _elementwise(lowering: _Lowering, node: Node, *views: View) -> View:
+    unusual = node.ndim > 1 and any(is_scattered(view, -1) for view in views if view.shape == node.shape)
+    wanted = lowering.wanted_axis(node) if unusual else None
     return lowering.elementwise(
-        node.shape, node.dtype, views, lambda loads: Expression(node.primitive, node.dtype, loads)
+        node.shape, node.dtype, views, lambda loads: Expression(node.primitive, node.dtype, loads), wanted
     )
 
 

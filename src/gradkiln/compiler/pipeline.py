@@ -47,7 +47,7 @@ def _restructure(body: Body) -> Body:
 
 
 def _shape_for_kernels(body: Body) -> Body:
-    return simplify(push_slices(split_reductions(_inside(body, _shape_for_kernels))))
+    return simplify(push_slices(split_reductions(push_slices(_inside(body, _shape_for_kernels)))))
 
 
 def optimize(body: Body) -> Body:

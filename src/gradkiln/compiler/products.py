@@ -76,7 +76,7 @@ def _plans(
         if wanted is not None and columns[-1] != wanted:
             cost += 2 * COPY_COST * elements
         elif wanted is None and result[0] in columns and rows:
-            cost += COPY_COST * elements  # The leading axis is best kept outermost, for threads to divide.
+            cost += 2 * COPY_COST * elements  # The leading axis is best kept outermost, for threads to divide.
         plans.append(_Plan(cost, scalars, vectors, columns, packed))
     return plans
 

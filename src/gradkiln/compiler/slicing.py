@@ -38,12 +38,9 @@ def push_slices(body: Body) -> Body:
         covered = sum(math.prod(shape) for _, shape in own)
         if node.primitive.code is not None:
             feeds_arithmetic.update(node.inputs)
-        if node not in whole and own and covered <= math.prod(node.shape):
-            if (node.primitive.code is not None and len(own) <= _MOST_BOXES) or (
-                node.primitive is CONTRACT and len(own) == 1
-            ):
-                pushed.add(node)
-        if node in pushed:
+        most = _MOST_BOXES if node.primitive.code is not None else node.primitive is CONTRACT
+        if node not in whole and 0 < len(own) <= most and covered <= math.prod(node.shape):
+            pushed.add(node)
             for position, operand in enumerate(node.inputs):
                 for box in own:
                     part = _operand_box(node, position, box)

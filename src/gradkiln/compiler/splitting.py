@@ -54,6 +54,11 @@ def _largest_divisor(size: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(size, limit)), 0, -1) if size % divisor == 0)
 
 
+def _parts(size: int, limit: int) -> int:
+    """Into how many equal parts to cut an axis: a power of two, which different sums and thread counts agree on."""
+    return math.gcd(size, 1 << max(limit, 1).bit_length() - 1)
+
+
 def _in_blocks(x: Node, axis: int, block: int) -> Node:
     """`x` with the axis replaced by (which block, where in it), leaving out a short last block."""
     count = x.shape[axis] // block
@@ -80,8 +85,8 @@ def _sum(x: Node, axes: tuple[int, ...]) -> Node:
     # Along the last axis the terms are spread over a vector's lanes, so a block may be longer.
     limit = (256 if x.dtype.itemsize == 4 else 4096) * (4 if axes[-1] == x.ndim - 1 else 1)
     if count <= limit or x.dtype.kind != "f":
-        parts = _largest_divisor(x.shape[0], min(16, count // 16))
-        if axes[0] != 0 or math.prod(x.shape) < 4096 or count < 64 or parts == 1:
+        parts = _parts(x.shape[0], min(16, count // 16))
+        if axes[0] != 0 or math.prod(x.shape) < 2048 or parts == 1:
             return reduce_sum(x, axes)
         return _sum(reduce_sum(_in_blocks(x, 0, x.shape[0] // parts), [axis + 1 for axis in axes]), (0,))
     inner = 1
@@ -130,8 +135,8 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
         size = sizes[label]
     # The parts must be small beside the operands, or adding them up would cost more than it saves.
     room = (math.prod(left.shape) + math.prod(right.shape)) // (4 * math.prod(node.shape))
-    leads = label in (labels[0][0], labels[1][0])
-    block = size // _largest_divisor(size, min(32, length // 64, room) if leads else 1)
+    leads = label == labels[0][0] == labels[1][0]
+    block = size // _parts(size, min(32, length // 64, room) if leads else 1)
     if length // size * block > _LONGEST_PRODUCT:
         block = _block_size(size, max(1, _LONGEST_PRODUCT * size // length))
     if block == size:

@@ -10,7 +10,7 @@ import math
 from collections import Counter as Tally
 from dataclasses import dataclass, field, replace
 
-from gradkiln.compiler.cost import bytes_touched, cycles
+from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.dependencies import predecessors, writes_state
 from gradkiln.compiler.program import Access, Buffer, Counter, Kernel, Loop, Parallel, Product, Program, Statement, walk
 from gradkiln.compiler.target import Target
@@ -19,7 +19,7 @@ from gradkiln.compiler.tiling import vector_axis
 _WORTH_THREADS = 30_000
 """Cycles of work below which handing half to another thread gains nothing."""
 _WORTH_STARTING = 1_500
-_TASK_BYTES = 1 << 20
+_TASK_BYTES = 1 << 19
 _LOOKAHEAD = 400
 
 Periods = dict[Buffer, int | None]
@@ -65,6 +65,8 @@ class _Group:
     written: Periods = field(default_factory=dict)
     read: Periods = field(default_factory=dict)
     fallible: bool = False
+    cycles: float = 0
+    divided_bytes: int = 0
 
     def admit(self, statement: Statement) -> bool:
         parts = list(walk([statement]))
@@ -82,6 +84,7 @@ class _Group:
         vars(self).update(vars(trial))
         self.members[statement] = None
         self.fallible |= statement.fallible
+        self.cycles += cycles(statement)
         return True
 
     def _admit_kernel(self, kernel: Kernel) -> bool:
@@ -93,6 +96,12 @@ class _Group:
             most_tasks = min(self.most_tasks, size // _smallest_share(kernel, axis, self.target))
             if kernel.reduced[axis] or min(units, most_tasks) < max(2, min(self.target.threads, self.units or size, 8)):
                 continue
+            if (
+                min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks())
+                and self.members
+                and cycles(kernel) < self.cycles / 8
+            ):
+                continue  # A small kernel is not worth making every task too large for the cache.
             writes = [(access.buffer, _period(kernel, access, axis, False)) for access in kernel.writes()]
             reads = [(access.buffer, _period(kernel, access, axis, access in indirect)) for access in kernel.reads()]
             own = dict(writes)
@@ -103,20 +112,24 @@ class _Group:
                 period == self.written.get(buffer, period) == own.get(buffer, period) for buffer, period in reads
             ):
                 self.units, self.most_tasks, self.axes[kernel] = units, most_tasks, axis
+                self.divided_bytes += sum(
+                    (period or 0) * buffer.dtype.itemsize
+                    for buffer, period in own.items()
+                    if buffer not in self.written
+                )
                 self.written.update(own)
                 for buffer, period in reads:
                     self.read[buffer] = period if self.read.get(buffer, period) == period else None
                 return True
         return False
 
+    def _wanted_tasks(self) -> int:
+        """Enough for the threads, and for what one task writes to stay in its core's cache."""
+        return max(self.target.threads, min(self.divided_bytes // _TASK_BYTES, 64))
+
     def _share(self) -> int:
-        """The units in one task: enough tasks for the threads, and for each task's data to fit in the cache."""
-        threads = self.target.threads
-        divided = sum(period * buffer.dtype.itemsize for buffer, period in self.written.items() if period)
-        products = [kernel for kernel in self.axes if isinstance(kernel, Product)]
-        # Each task reads the undivided operands again, so it should have more of its own than of those.
-        whole = max((bytes_touched(kernel) for kernel in products), default=0)
-        wanted = max(threads, min(divided * 3 // _TASK_BYTES, 64 if whole < divided else 2 * threads))
+        """The units in one task."""
+        threads, wanted = self.target.threads, self._wanted_tasks()
         limit = min(self.units, self.most_tasks)
         even = [
             count
@@ -139,7 +152,7 @@ class _Group:
         )
         if too_short:  # A last share narrower than a vector joins the one before it.
             count, rest = count - 1, rest + share
-        if sum(map(cycles, members)) < _WORTH_THREADS or count + (rest > 0) < 2:
+        if self.cycles < _WORTH_THREADS or count + (rest > 0) < 2:
             return members
         inside = Tally(access.buffer for kernel in self.axes for access in kernel.reads() + kernel.writes())
         private = {

@@ -27,12 +27,15 @@ _COMMON = [
     "-fno-strict-aliasing",
     "-DGK_FLAGS_GIVEN",
 ]
-# Passes that take GCC much time on kernels and gain nothing, and loops that it would turn into calls of libc.
+# Passes that only take time on kernels, or that turn selections into branches and so stop loops from vectorising.
 _GCC = [
     "-pipe",
     "-fno-tree-loop-distribute-patterns",
     "-fno-schedule-insns2",
     "-fno-ipa-cp",
+    "-fno-thread-jumps",
+    "-fno-tree-pre",
+    "-fno-tree-sink",
     "-fno-ipa-icf",
     "-fvect-cost-model=dynamic",
 ]

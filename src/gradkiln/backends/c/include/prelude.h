@@ -10,7 +10,7 @@
 #define GK_ROLLED _Pragma("nounroll")
 #elif defined(__GNUC__)
 #ifndef GK_FLAGS_GIVEN
-#pragma GCC optimize("fp-contract=off", "no-trapping-math", "tree-vectorize")
+#pragma GCC optimize("fp-contract=off", "no-trapping-math", "no-thread-jumps", "no-tree-pre", "no-tree-sink", "tree-vectorize")
 #endif
 #define GK_INDEPENDENT _Pragma("GCC ivdep")
 #define GK_UNROLL _Pragma("GCC unroll 16")
