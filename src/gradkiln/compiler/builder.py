@@ -100,13 +100,19 @@ class Builder:
                 [source] if sole_writer else None,
             )
 
-    def in_order(self, view: View, order: Sequence[int]) -> View:
-        """A dense copy with the axes in `order`, made once however often it is asked for."""
-        key = view, tuple(axis for axis in order if view.shape[axis] != 1)
+    def in_order(self, view: View, order: Sequence[int], rows: tuple[int, int] = (1, 0)) -> View:
+        """A copy with the axes in `order`, made once however often it is asked for.
+
+        `rows` is a width, and the gap to leave after each run of that many elements.
+        """
+        width, gap = rows
+        key = view, tuple(axis for axis in order if view.shape[axis] != 1), gap
         for frame in self.frames:
             if key in frame.copies:
                 return frame.copies[key]
         result = self.temporary(view.shape, view.dtype, order)
+        result = result.restride(view.shape, [stride + stride // width * gap for stride in result.strides])
+        result.buffer.size += view.size // width * gap
         self.copy(view, result, sole_writer=True)
         self.frames[result.buffer.depth].copies[key] = result
         return result

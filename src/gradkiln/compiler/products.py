@@ -8,9 +8,11 @@ from typing import NamedTuple
 from gradkiln.compiler.builder import Builder
 from gradkiln.compiler.layout import COPY_COST, View, memory_order
 from gradkiln.compiler.program import Access, Depth, Expression, Product, Store
-from gradkiln.compiler.tiling import register_tile
+from gradkiln.compiler.tiling import is_crowded, register_tile
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.contraction import Labels
+
+_LINE_BYTES = 64
 
 
 class _Operand(NamedTuple):
@@ -67,11 +69,11 @@ def _plans(
             / (row_count * width)
         )
         if packed:
-            cost += (
-                COPY_COST
-                * vectors.view.size
-                * (1 if builder.invariant_depth([vectors.view]) == builder.depth else 0.02)
-            )
+            repeated = builder.invariant_depth([vectors.view]) == builder.depth
+            beyond_cache = vectors.view.size * dtype.itemsize > 1 << 19
+            cost += COPY_COST * vectors.view.size * (1 + 2 * beyond_cache if repeated else 0.02)
+        elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in sizes if label not in result):
+            cost *= 1.1
         elements = math.prod(sizes[label] for label in result)
         if wanted is not None and columns[-1] != wanted:
             cost += 2 * COPY_COST * elements
@@ -99,9 +101,10 @@ def lower_product(
     summed = scalars.by_memory([label for label in scalars.labels if label not in result and sizes[label] > 1])
     if packed:
         order = [label for label in vectors.labels if label not in summed + columns] + summed + columns
-        vectors = vectors._replace(
-            view=builder.in_order(vectors.view, [vectors.labels.index(label) for label in order])
-        )
+        width, length = (math.prod(sizes[label] for label in group) for group in (columns, summed))
+        gap = _LINE_BYTES // left.dtype.itemsize * is_crowded(width, length, left.dtype)
+        axes = [vectors.labels.index(label) for label in order]
+        vectors = vectors._replace(view=builder.in_order(vectors.view, axes, (width, gap)))
 
     depth: list[Depth] = []
     for label in reversed(summed):

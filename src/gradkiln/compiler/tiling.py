@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from gradkiln.compiler.axes import remap
 from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tiling, walk
 from gradkiln.compiler.target import Target
+from gradkiln.core.dtypes import DType
 
 _BLOCK_DEPTH = 320
 """The most terms added in one pass over a tile: a panel of the right operand then stays in the first-level cache."""
@@ -39,6 +41,12 @@ def register_tile(rows: int, vectors: int, target: Target) -> tuple[float, int, 
                 shapes = sum(map(bool, heights.values())) * sum(map(bool, widths.values()))
                 choices.append((cycles * (1 + 0.004 * shapes + 0.002 * width), height, width))
     return min(choices)
+
+
+def is_crowded(stride: int, count: int, dtype: DType) -> bool:
+    """Whether rows lie such a power of two apart that they compete for a few sets of the first-level cache."""
+    apart = math.gcd(stride * dtype.itemsize, 4096)
+    return stride != 0 and apart >= 256 and apart * count > 1 << 14
 
 
 def vector_axis(product: Product) -> int:
@@ -86,11 +94,7 @@ def _tile(product: Product, target: Target, threaded: bool) -> None:
     passes = -(-outer.size // max(1, _BLOCK_DEPTH // inner_length))
     block_depth = -(-outer.size // passes)
     panel_terms = block_depth * inner_length
-    # Rows of a panel that lie a large power of two apart compete for a few sets of the cache.
-    crowded = (
-        product.depth[-1].right * dtype.itemsize % 512 == 0
-        and panel_terms * abs(product.depth[-1].right) * dtype.itemsize > 1 << 15
-    )
+    crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
     packs = crowded and len(product.depth) == 1 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
     most_rows = (24 if passes > 1 or packs else 8) * height if large else 4 * height

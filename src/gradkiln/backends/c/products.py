@@ -16,6 +16,10 @@ Define = Callable[[str, str, list[str]], str]
 """(kind, parameters, body) -> the name of a function with them, which is defined only once."""
 
 
+def _is_far(access: Access) -> bool:
+    return access.buffer.kind != "iota" and access.buffer.size * access.buffer.dtype.itemsize >= 1 << 18
+
+
 class ProductWriter:
     def __init__(self, product: Product, pointer: Pointer, define: Define, target: Target) -> None:
         assert product.tiling is not None
@@ -26,6 +30,13 @@ class ProductWriter:
         self.rows, self.columns = product.sizes[-2:]
         self.direct = stores_directly(product)
         self.sum_stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
+        # The epilogue's arrays that are too large for the cache are fetched while the sums are formed.
+        streams = dict.fromkeys(
+            [load.access for load in product.loads() if load.access and not load.operands] + product.writes()
+        )
+        self.streams = [
+            access for access in streams if access.strides[-1] == 1 and access.strides[-2] and _is_far(access)
+        ][:4]
         self.blocked = self.tiling.block_depth < product.depth[0].size
 
     def lines(self) -> list[str]:
@@ -92,14 +103,14 @@ class ProductWriter:
                 copy.append(f"GK_STORE({self.suffix}, {packed} + k*{right_step} + {offset}, part);")
             lines += braces(f"for ({self.index} k = 0; k < {'terms' if self.blocked else outer.size}; k++)", copy)
             right = packed
-        more = ", terms, term > 0" if self.blocked else ""
-        lines.append(f"{self._tile(height, width, right_step)}({left}, {right}, {sums}, rows / {height}{more});")
+        more = ["terms", "term > 0"] if self.blocked else []
+        starts = [(left, product.left.strides[-2]), (right, 0), (sums, self.sum_stride)]
+        starts += [(self._start(access, ("panel", 1)), access.strides[-2]) for access in self.streams]
+        arguments = [*[start for start, _ in starts], f"rows / {height}", *more]
+        lines.append(f"{self._tile(height, width, right_step)}({', '.join(arguments)});")
         if rest := self.rows % height:
-            done = f"(rows - {rest})"
-            starts = (
-                f"{left} + {affine(0, [(done, product.left.strides[-2])])}, {right}, {sums} + {done}*{self.sum_stride}"
-            )
-            lines.append(f"if (rows % {height}) {self._tile(rest, width, right_step)}({starts}, 1{more});")
+            arguments = [*[f"{start} + (rows - {rest})*{stride}" for start, stride in starts], "1", *more]
+            lines.append(f"if (rows % {height}) {self._tile(rest, width, right_step)}({', '.join(arguments)});")
         return lines
 
     def _offsets(self, width: int) -> list[int]:
@@ -128,7 +139,14 @@ class ProductWriter:
         if self.blocked:
             lines += braces("if (add)", [f"GK_ADD_FROM({kind}, {name}, {place});" for name, place in places])
         lines += [f"GK_STORE({kind}, {place}, {name});" for name, place in places]
-        advance = f"left += {height * row_stride}, sums += {height * self.sum_stride};"
-        parameters = f"const {self.type} *left, const {self.type} *right, {self.type} *sums, int tiles"
-        body = braces("while (tiles--)", [*lines, f"if (tiles) {advance}"])
-        return self.define("tile", parameters + (", int terms, int add" if self.blocked else ""), body)
+        parameters = [f"const {self.type} *left", f"const {self.type} *right", f"{self.type} *sums"]
+        advance = [f"left += {height * row_stride}", f"sums += {height * self.sum_stride}"]
+        for number, access in enumerate(self.streams):
+            name, stride, line = f"ahead{number}", access.strides[-2], 64 // access.buffer.dtype.itemsize
+            parameters.append(f"const {TYPES[access.buffer.dtype]} *{name}")
+            advance.append(f"{name} += {height * stride}")
+            ends = [min(start + line, width) - 1 for start in range(0, width, line)]
+            lines[:0] = [f"GK_PREFETCH({name} + {row * stride + end});" for row in range(height) for end in ends]
+        parameters += ["int tiles", "int terms", "int add"] if self.blocked else ["int tiles"]
+        body = braces("while (tiles--)", [*lines, f"if (tiles) {', '.join(advance)};"])
+        return self.define("tile", ", ".join(parameters), body)

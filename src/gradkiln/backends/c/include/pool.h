@@ -86,6 +86,7 @@ static void await_job(uint64_t last) {
     for (int spins = 1; GK_GET(current.number) == last; spins++) {
         GK_PAUSE();
         if (spins % 256) continue;
+        GK_YIELD(); /* The thread with the work may be waiting for this very core. */
         if (!deadline) deadline = gk_clock() + spin_nanoseconds;
         if (gk_clock() < deadline) continue;
         GK_LOCK();

@@ -30,8 +30,10 @@
 #define GK_INLINE static inline __attribute__((always_inline, unused))
 #define GK_FUNCTION static __attribute__((noinline))
 #define GK_RESTRICT __restrict
+#define GK_PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #else
 #define GK_INLINE static inline
 #define GK_FUNCTION static
 #define GK_RESTRICT
+#define GK_PREFETCH(address) (void)(address)
 #endif
