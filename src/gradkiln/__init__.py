@@ -72,6 +72,7 @@ _LAZY: dict[str, str | None] = {
     "debug": None,
     "linalg": None,
     "nn": None,
+    "onnx": None,
     "optim": None,
     "data": None,
     "distributed": None,

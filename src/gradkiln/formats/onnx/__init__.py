@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files. The public names are in `gradkiln.onnx`."""

@@ -1,0 +1,87 @@
+"""ONNX's standard interface to a runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from gradkiln.array import namespace as gk
+from gradkiln.array.autograd import no_grad
+from gradkiln.formats.onnx.graph import Graph, Reader
+from gradkiln.formats.onnx.module import OnnxModule
+from gradkiln.formats.onnx.values import UnsupportedError
+from gradkiln.staging.function import jit
+
+
+def _named(names: list[str], tensors: Any) -> tuple[Any, ...]:
+    return base.namedtupledict("Outputs", names)(*[np.array(tensor) for tensor in tensors])
+
+
+class Prepared(base.BackendRep):
+    """A model that is ready to run."""
+
+    def __init__(self, module: OnnxModule, compiled: bool) -> None:
+        self.module = module
+        self._call = jit(module) if compiled else module
+
+    def run(self, inputs: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        """The outputs, by position or by name, for one array, a list of arrays or a dictionary of them."""
+        with no_grad():
+            if isinstance(inputs, Mapping):
+                result = self._call(**inputs)
+            else:
+                result = self._call(*inputs) if isinstance(inputs, list | tuple) else self._call(inputs)
+        return _named([port.name for port in self.module.outputs], result if isinstance(result, tuple) else [result])
+
+
+class Backend(base.Backend):
+    """gradkiln as an `onnx.backend.base.Backend`, for ONNX's test runner and other tools that take one."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.split(":")[0] == "CPU"
+
+    @classmethod
+    def _check_device(cls, device: str) -> None:
+        if not cls.supports_device(device):
+            raise ValueError(f"onnx.Backend: got the device {device!r}; use 'CPU'")
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+        try:
+            OnnxModule(model)
+        except UnsupportedError:
+            return False
+        return cls.supports_device(device)
+
+    @classmethod
+    def prepare(  # type: ignore[override]
+        cls, model: onnx.ModelProto, device: str = "CPU", *, compiled: bool = False
+    ) -> Prepared:
+        """Check and load the model. With `compiled` it runs through `jit`."""
+        cls._check_device(device)
+        onnx.checker.check_model(model)
+        return Prepared(OnnxModule(model), compiled)
+
+    @classmethod
+    def run_node(  # type: ignore[override]
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        *,
+        opset_version: int | None = None,
+    ) -> tuple[Any, ...]:
+        """Run one node on a list of arrays. The outputs' types follow from those, so `outputs_info` is not needed."""
+        cls._check_device(device)
+        reader = Reader([helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())])
+        graph = Graph(helper.make_graph([node], "node", [], []), reader, list(filter(None, node.output)))
+        reader.finish("onnx.Backend.run_node")
+        graph.inputs = list(filter(None, node.input))
+        return _named(graph.outputs, graph.call({}, True, *map(gk.asarray, inputs)))

@@ -1,0 +1,228 @@
+"""A loaded ONNX model as a module."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from gradkiln.array.operands import eagerly, node_of
+from gradkiln.array.tensor import Parameter, Tensor, assign, read, wrap
+from gradkiln.core.basics import cast
+from gradkiln.core.dtypes import DType, float32
+from gradkiln.core.node import Node, constant, stop_gradient
+from gradkiln.formats.onnx.graph import Graph, Reader
+from gradkiln.formats.onnx.operators.table import EXPANDED, OPERATORS
+from gradkiln.formats.onnx.values import UnsupportedError, dtype_of
+from gradkiln.formats.storage import PathLike
+from gradkiln.nn.module import Module
+
+
+class Port(NamedTuple):
+    """An input or output. A size that may vary is its name, or None; so is the whole shape if the file omits it."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType
+
+    def __str__(self) -> str:
+        sizes = "..." if self.shape is None else ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.name}: {self.dtype}[{sizes}]"
+
+
+def _port(entry: onnx.ValueInfoProto) -> Port:
+    kind = entry.type.WhichOneof("value")
+    if kind != "tensor_type":
+        raise UnsupportedError(f"{(kind or 'untyped').removesuffix('_type')} inputs or outputs")
+    described = entry.type.tensor_type
+    sizes = [
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or None
+        for size in described.shape.dim
+    ]
+    return Port(entry.name, tuple(sizes) if described.HasField("shape") else None, dtype_of(described.elem_type))
+
+
+def _untie(graph: Graph) -> None:
+    """PyTorch stores weights that happen to be equal once, and names the copies with Identity nodes."""
+    copies = [step for step in graph.steps if step.kind == "Identity" and step.inputs[0] in graph.constants]
+    graph.constants |= {step.outputs[0]: graph.constants[step.inputs[0]] for step in copies}
+    graph.steps = [step for step in graph.steps if step not in copies]
+
+
+def _roles(graph: Graph) -> tuple[set[str], set[str]]:
+    """The values that decide shapes, and those that are statistics or settings."""
+    known: set[str] = set()
+    fixed: set[str] = set()
+    for step in reversed(list(graph.all_steps())):
+        if step.kind not in ("Shape", "Size") and not known.isdisjoint(step.outputs):
+            known.update(step.inputs[:1] if step.kind == "CastLike" else step.inputs)
+        if operator := OPERATORS.get(step.kind):
+            known.update(name for position, name in enumerate(step.inputs) if position in operator.known)
+            fixed.update(name for position, name in enumerate(step.inputs) if position in operator.fixed)
+    return known - {""}, fixed
+
+
+class OnnxModule(Module):
+    """An ONNX model. Call it with its inputs by position or by name; several outputs come as a tuple.
+
+    `inputs` and `outputs` describe them. Parameters and buffers have the names of the file's initializers.
+    """
+
+    def __init__(self, model: onnx.ModelProto, trainable: Collection[str] | None = None) -> None:
+        super().__init__()
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        reader = Reader(model.opset_import)
+        graph = self._graph = Graph(model.graph, reader)
+        tables = {step.outputs[0] for step in graph.steps if step.kind == "ai.onnx.ml.ZipMap"}
+        ports = {name: Port(name, (None, None), float32) for name in tables}
+        for entry in [*model.graph.output, *model.graph.input]:
+            if entry.name not in tables:
+                with reader.noting():
+                    ports[entry.name] = _port(entry)
+        reader.finish("onnx.load")
+        if graph.outer_names:
+            raise ValueError(
+                f"onnx.load: the model reads {sorted(graph.outer_names)} before any node makes them; "
+                "it is damaged or out of order, and onnx.checker.check_model tells more"
+            )
+        self.inputs = tuple(ports[name] for name in graph.inputs)
+        self.outputs = tuple(ports[name] for name in graph.outputs)
+        self._weights: dict[str, tuple[tuple[str, ...], DType]] = {}  # Each one's attributes, and its type in the file.
+        self._statistics: list[str] = []  # The buffers that take the graph's last, hidden outputs.
+        _untie(graph)
+        with eagerly():
+            self._take_weights(trainable)
+        for step in graph.steps:
+            if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
+                for old, new in zip(step.inputs[3:], step.outputs[1:]):
+                    if new and old in self._weights:
+                        self._statistics.append(old)
+                        graph.outputs.append(new)
+
+    def _take_weights(self, trainable: Collection[str] | None) -> None:
+        constants = self._graph.constants
+        known, fixed = _roles(self._graph)
+        floats = {name: array for name, array in constants.items() if array.dtype.kind == "f" and name not in known}
+        if trainable is not None and (strangers := sorted(set(trainable) - floats.keys())):
+            raise ValueError(f"onnx.load: trainable names {strangers}, but the model's weights are {list(floats)}")
+        for name, array in floats.items():
+            # Exporters store the numbers of formulas, and masks, in the same way as weights.
+            is_weight = array.ndim > 0 and array.size > 0 and bool(np.isfinite(array).all())
+            trains = is_weight and name not in fixed if trainable is None else name in trainable
+            if trains or is_weight:
+                tensor = wrap(constant(constants.pop(name)))
+                self._weights[name] = self._attach(name, Parameter(tensor) if trains else tensor), array.dtype
+
+    def _attach(self, name: str, tensor: Tensor) -> tuple[str, ...]:
+        """Put `a.b.weight` where a module's own would be. A part that is taken gets an underscore."""
+        owner: Module = self
+        path = [part or "_" for part in name.split(".")]
+        for depth in range(len(path)):
+            is_last = depth == len(path) - 1
+            while hasattr(owner, path[depth]) and (is_last or type(getattr(owner, path[depth])) is not Module):
+                path[depth] += "_"
+            if not is_last:
+                if not hasattr(owner, path[depth]):
+                    owner.add_module(path[depth], Module())
+                owner = getattr(owner, path[depth])
+        (owner.register_parameter if isinstance(tensor, Parameter) else owner.register_buffer)(path[-1], tensor)  # type: ignore[arg-type]
+        return tuple(path)
+
+    def _weight(self, name: str) -> Tensor:
+        return functools.reduce(getattr, self._weights[name][0], self)  # type: ignore[return-value]
+
+    def forward(self, /, *positional: Any, **named: Any) -> Any:
+        names = [port.name for port in self.inputs]
+        if len(positional) > len(names) or named.keys() != set(names[len(positional) :]):
+            raise TypeError(
+                f"ONNX model: got {len(positional)} inputs by position and {sorted(named)} by name; "
+                f"pass each of these once: {'; '.join(map(str, self.inputs))}"
+            )
+        given = dict(zip(names, positional)) | named
+        values = {port.name: _conforming(port, given[port.name]) for port in self.inputs}
+        values |= {name: cast(read(self._weight(name)), dtype) for name, (_, dtype) in self._weights.items()}
+        results = self._graph.run(values, self.training)
+        if self.training:
+            for name, node in zip(self._statistics, results[len(self.outputs) :]):
+                assign(self._weight(name), stop_gradient(cast(node, self._weight(name).dtype)))
+        outputs = tuple(map(wrap, results[: len(self.outputs)]))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def example_inputs(self, **sizes: int) -> tuple[np.ndarray, ...]:
+        """Zeros for every input. A size that may vary is 1, unless it is given here under its name in the file."""
+        names = {size for port in self.inputs for size in port.shape or () if isinstance(size, str)}
+        if strangers := sorted(sizes.keys() - names):
+            raise ValueError(f"example_inputs: got sizes for {strangers}, but the model's are named {sorted(names)}")
+        examples = []
+        for port in self.inputs:
+            if port.shape is None:
+                raise ValueError(f"example_inputs: the file gives no shape for {port.name!r}; make that input yourself")
+            shape = [size if isinstance(size, int) else sizes.get(size or "", 1) for size in port.shape]
+            examples.append(np.zeros(shape, port.dtype))
+        return tuple(examples)
+
+    def operator_counts(self) -> dict[str, int]:
+        """How many nodes of each operator the model has."""
+        kinds = [step.kind for step in self._graph.all_steps()]
+        return {kind: kinds.count(kind) for kind in sorted(set(kinds))}
+
+    def __repr__(self) -> str:
+        return f"OnnxModule(({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))}))"
+
+
+def _conforming(port: Port, value: Any) -> Node:
+    """An input in the declared type. A wrong size could pass through the model's fixed reshapes unnoticed."""
+    node = node_of(f"ONNX model: input {port.name!r}", value)
+    if node.dtype.kind == "f" and port.dtype.kind != "f":
+        raise TypeError(f"ONNX model: got {node.dtype} for the input {port}; convert it with astype")
+    if port.shape is not None and (
+        node.ndim != len(port.shape)
+        or any(isinstance(wanted, int) and size != wanted for size, wanted in zip(node.shape, port.shape))
+    ):
+        raise ValueError(
+            f"ONNX model: got shape {node.shape} for the input {port}; pass that shape, or export the model again "
+            "with the axes that vary marked as dynamic"
+        )
+    return node_of("ONNX model", value, port.dtype)
+
+
+def _read(path: PathLike) -> onnx.ModelProto:
+    name = os.fspath(path)
+    try:
+        model = onnx.load(name, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise type(error)(f"onnx.load: cannot read {name}: {error.strerror}") from None
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise ValueError(f"onnx.load: {name} is cut short, compressed or not an ONNX model; pass a plain .onnx file")
+    try:
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(name)))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise ValueError(
+            f"onnx.load: cannot read the weights that {name} keeps in another file, which must be a whole, plain file "
+            f"inside the model's folder (copy it there if it is a link): {error}"
+        ) from None
+    return model
+
+
+def load(path: PathLike | onnx.ModelProto, *, trainable: Collection[str] | None = None) -> OnnxModule:
+    """Read an ONNX model as a module that can be run, differentiated, trained, compiled and exported.
+
+    Float initializers become parameters, except scalars, masks with infinities, statistics and whatever decides a
+    shape. `trainable` names the parameters instead. All that is unsupported is listed in one `UnsupportedError`.
+    """
+    if isinstance(trainable, str):
+        raise TypeError(f"onnx.load: got trainable={trainable!r}; pass a list of names")
+    return OnnxModule(path if isinstance(path, onnx.ModelProto) else _read(path), trainable)
+
+
+def supported_operators() -> list[str]:
+    """The names of the operators that `load` knows."""
+    return sorted({*OPERATORS, *EXPANDED})

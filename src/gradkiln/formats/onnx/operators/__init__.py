@@ -1,0 +1,27 @@
+"""ONNX's operators as functions on tensors, one file to a family. Importing this package fills the table."""
+
+from gradkiln.formats.onnx.operators import (
+    classical,
+    control,
+    elementwise,
+    indexing,
+    layers,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+    windows,
+)
+
+__all__ = [
+    "classical",
+    "control",
+    "elementwise",
+    "indexing",
+    "layers",
+    "recurrent",
+    "reductions",
+    "resizing",
+    "shapes",
+    "windows",
+]

@@ -1,0 +1,117 @@
+"""Resize, as a weighted sum of neighbours along one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array import namespace as gk
+from gradkiln.array.tensor import Tensor
+from gradkiln.core import dtypes
+from gradkiln.formats.onnx.operators.table import choice, operator
+from gradkiln.formats.onnx.values import UnsupportedError
+
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda sources: np.ceil(sources - 0.5),
+    "round_prefer_ceil": lambda sources: np.floor(sources + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _sources(mode: str, length: int, size: int, scale: float, start: float, end: float) -> np.ndarray:
+    """Where in the input each position of the output lies."""
+    positions = np.arange(size)
+    centres = (positions + 0.5) / scale - 0.5
+    corners = positions * (length - 1) / max(size - 1, 1)
+    middle = np.full(size, (length - 1) / 2)
+    modes = {
+        "half_pixel": centres,
+        "half_pixel_symmetric": centres + (length - size / scale) / 2,
+        "pytorch_half_pixel": centres if size > 1 else corners,
+        "align_corners": corners,
+        "asymmetric": positions / scale,
+        "tf_half_pixel_for_nn": centres + 0.5,
+        "tf_crop_and_resize": start * (length - 1) + (end - start) * (corners if size > 1 else middle),
+    }
+    return modes[choice("coordinate_transformation_mode", mode, modes)]
+
+
+def _filter(sources: np.ndarray, cubic: float | None, stretch: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each source's neighbours and their weights: a triangle, or Keys' cubic with this coefficient."""
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    neighbours = np.floor(sources).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = np.abs(neighbours - sources[:, None]) / stretch
+    if cubic is None:
+        return neighbours, np.maximum(1 - distance, 0)
+    near, far = np.polyval([cubic + 2, -cubic - 3, 0, 1], distance), cubic * np.polyval([1, -5, 8, -4], distance)
+    return neighbours, np.select([distance <= 1, distance < 2], [near, far])
+
+
+def _targets(lengths: list[Any], scales: Any, sizes: Any, policy: str) -> tuple[list[Any], list[float]]:
+    """The size and the scale of each resized axis."""
+    if not sizes:
+        return [length if scale == 1 else int(length * scale) for length, scale in zip(lengths, scales)], scales
+    scales = [1.0 if size == length else size / length for size, length in zip(sizes, lengths, strict=True)]
+    if choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller")) == "stretch":
+        return sizes, scales
+    scale = min(scales) if policy == "not_larger" else max(scales)
+    return [int(length * scale + 0.5) for length in lengths], [scale] * len(lengths)
+
+
+@operator("Resize", known="roi scales sizes")
+def resize(
+    x: Tensor,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    antialias: int = 0,
+    axes: Any = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Tensor:
+    if opset < 11:  # Then the scales were the second input.
+        return upsample(x, roi, mode=mode)
+    if choice("mode", mode, ("nearest", "linear", "cubic")) != "nearest" and x.dtype.kind != "f":
+        raise UnsupportedError(f"mode={mode!r} is not supported for {x.dtype}; cast the input to a float type first")
+    axes = [axis % x.ndim for axis in axes or range(x.ndim)]
+    sizes, scales = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    roi = roi if crops else [0] * len(axes) + [1] * len(axes)
+    inside = np.ones((1,) * x.ndim, dtypes.bool_)
+    for axis, size, scale, start, end in zip(axes, sizes, scales, roi[: len(axes)], roi[len(axes) :], strict=True):
+        length, trailing = x.shape[axis], (1,) * (x.ndim - 1 - axis)
+        if (scale, start, end) == (1, 0, 1):
+            continue
+        sources = _sources(coordinate_transformation_mode, length, size, scale, start, end)
+        if crops:
+            inside = inside & ((sources >= 0) & (sources <= length - 1)).reshape(size, *trailing)
+        if mode == "nearest":
+            # Rounding error must not move a source that is a whole or half number to the next element.
+            nearest = _ROUNDINGS[choice("nearest_mode", nearest_mode, _ROUNDINGS)](sources.round(9))
+            x = gk.take(x, nearest.clip(0, length - 1).astype(np.int64), axis=axis)
+            continue
+        stretch = max(1 / scale, 1) if antialias else 1
+        neighbours, weights = _filter(sources, cubic_coeff_a if mode == "cubic" else None, stretch)
+        weights = weights * ((neighbours >= 0) & (neighbours < length)) if exclude_outside else weights
+        weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype).reshape(*weights.shape, *trailing)
+        x = gk.sum(gk.take(x, neighbours.clip(0, length - 1), axis=axis) * weights, axis + 1)
+    return x if inside.all() else gk.where(inside, x, np.array(extrapolation_value).astype(x.dtype))
+
+
+@operator("Upsample", known="scales")
+def upsample(x: Tensor, scales: list[float], *, mode: str = "nearest") -> Tensor:
+    if mode == "nearest" and min(scales) < 1:
+        raise UnsupportedError("shrinking to the nearest element is not defined before opset 11; use a newer opset")
+    settings: Any = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor", "opset": 11}
+    return resize(x, None, scales, mode=mode, **settings)

@@ -1,0 +1,210 @@
+"""Convolution and pooling over any number of axes, with padding that may differ between the two ends."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.array import namespace as gk
+from gradkiln.array.tensor import Tensor, read, wrap
+from gradkiln.core.basics import reshape
+from gradkiln.core.dtypes import lowest
+from gradkiln.core.node import Node, constant
+from gradkiln.formats.onnx.operators.table import choice, operator
+from gradkiln.formats.onnx.values import UnsupportedError
+from gradkiln.nn.arguments import along
+from gradkiln.nn.functional.padding import padded
+from gradkiln.primitives.contraction import contract
+from gradkiln.primitives.movement import iota
+from gradkiln.primitives.reductions import first_position, reduce_max, reduce_sum
+from gradkiln.primitives.windows import Window, overlap_add, take_windows
+
+Sizes = Sequence[int] | None
+Widths = list[tuple[Any, Any]]
+
+
+def _windows(x: Node, sizes: Sequence[int], strides: Sizes, dilations: Sizes) -> list[Window]:
+    """Windows along the last axes."""
+    ones = [1] * len(sizes)
+    rows = zip(sizes, strides or ones, dilations or ones, strict=True)
+    return [Window(axis, *row) for axis, row in enumerate(rows, x.ndim - len(sizes))]
+
+
+def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:
+    return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
+
+
+def _widths(x: Node, windows: list[Window], pads: Sizes, auto_pad: str) -> Widths:
+    if not choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")).startswith("SAME"):
+        pads = pads or [0] * 2 * len(windows)
+        return list(zip(pads[: len(windows)], pads[len(windows) :], strict=True))
+    totals = [window.span - 1 - (x.shape[window.axis] - 1) % window.step for window in windows]
+    return [_halves(max(total, 0), auto_pad) for total in totals]
+
+
+def _in_groups(x: Node, axis: int, groups: int) -> Node:
+    """With several groups, an axis for them in front of `axis`."""
+    return x if groups == 1 else reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+
+
+def _labels(rank: int, groups: int) -> tuple[list[Any], list[Any], list[Any]]:
+    """Labels for the groups, the positions and the offsets in the kernel. The others are "n", "i" and "o"."""
+    return ["g"] * (groups != 1), list(range(rank)), list(range(rank, 2 * rank))
+
+
+def _with_bias(y: Node, rank: int, bias: Tensor | None) -> Tensor:
+    y = reshape(y, (y.shape[0], math.prod(y.shape[1:-rank]), *y.shape[-rank:]))
+    return wrap(y if bias is None else y + along(read(bias), 1, y.ndim))
+
+
+@operator("Conv")
+def convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    x, kernel = _in_groups(read(input), 1, group), _in_groups(read(weight), 0, group)
+    windows = _windows(x, kernel_shape or weight.shape[2:], strides, dilations)
+    patches = take_windows(padded("Conv", x, _widths(x, windows, pads, auto_pad)), windows)
+    groups, positions, offsets = _labels(len(windows), group)
+    y = contract(
+        patches,
+        kernel,
+        ["n", *groups, "i", *positions, *offsets],
+        [*groups, "o", "i", *offsets],
+        ["n", *groups, "o", *positions],
+    )
+    return _with_bias(y, len(windows), bias)
+
+
+@operator("ConvTranspose")
+def convolve_transposed(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    output_padding: Sizes = None,
+    output_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    x, kernel = _in_groups(read(input), 1, group), _in_groups(read(weight), 0, group)
+    windows = _windows(x, kernel_shape or weight.shape[2:], strides, dilations)
+    rank = len(windows)
+    groups, positions, offsets = _labels(rank, group)
+    patches = contract(
+        x,
+        kernel,
+        ["n", *groups, "i", *positions],
+        [*groups, "i", "o", *offsets],
+        ["n", *groups, "o", *positions, *offsets],
+    )
+    lengths = [(x.shape[window.axis] - 1) * window.step + window.span for window in windows]
+    y = overlap_add(patches, windows, (*patches.shape[: -2 * rank], *lengths))
+    extras = output_padding or [0] * rank
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-rank:] if output_shape else [x.shape[window.axis] * window.step for window in windows]
+        surplus = [length + extra - size for length, extra, size in zip(lengths, extras, wanted)]
+        crops = [_halves(total, auto_pad) if total >= 0 else (0, total) for total in surplus]
+    else:
+        crops = _widths(x, windows, pads, auto_pad)
+    y = padded("ConvTranspose", y, [(-before, extra - after) for (before, after), extra in zip(crops, extras)])
+    return _with_bias(y, rank, bias)
+
+
+class _Pooling:
+    """Where the windows of a pooling operator lie."""
+
+    def __init__(
+        self,
+        x: Node,
+        kernel_shape: Sequence[int],
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        dilations: Sizes = None,
+        pads: Sizes = None,
+        strides: Sizes = None,
+    ) -> None:
+        self.windows = _windows(x, kernel_shape, strides, dilations)
+        self.axes = tuple(range(x.ndim, x.ndim + len(self.windows)))
+        self.stated = _widths(x, self.windows, pads, auto_pad)
+        self.widths = []  # With `ceil_mode` they also complete a last window, unless it would start in the padding.
+        for window, (before, after) in zip(self.windows, self.stated):
+            extra = -(x.shape[window.axis] + before + after - window.span) % window.step if ceil_mode else 0
+            self.widths.append((before, after + extra if ceil_mode and after + extra < window.span else after))
+
+    def patches(self, x: Node, fill: Any) -> Node:
+        return take_windows(padded("pooling", x, self.widths, value=fill), self.windows)
+
+    def counts(self, x: Node, include_padding: bool) -> Node:
+        """How many elements of each window count towards an average."""
+        if self.widths == (self.stated if include_padding else [(0, 0)] * len(self.widths)):
+            return constant(np.array(math.prod(window.size for window in self.windows), x.dtype))
+        if include_padding and any(window.dilation > 1 for window in self.windows):
+            raise UnsupportedError(
+                "with ceil_mode, count_include_pad and dilations together, ONNX's reference and ONNX Runtime divide "
+                "by different counts; pad the input explicitly instead"
+            )
+        ones = constant(np.ones((1, 1, *x.shape[2:]), x.dtype))
+        ones = padded("pooling", ones, self.stated, value=int(include_padding))
+        rest = [(0, full[1] - stated[1]) for full, stated in zip(self.widths, self.stated)]
+        return reduce_sum(take_windows(padded("pooling", ones, rest), self.windows), self.axes)
+
+
+@operator("MaxPool")
+def max_pool(input: Tensor, *, storage_order: int = 0, outputs: int, **layout: Any) -> Any:
+    x = read(input)
+    pooling = _Pooling(x, **layout)
+    patches = pooling.patches(x, lowest(x.dtype))
+    maxima = reduce_max(patches, pooling.axes, first=True)
+    if outputs == 1:
+        return wrap(maxima)
+    spatial = x.shape[2:][::-1] if storage_order else x.shape[2:]
+    numbers = wrap(reshape(iota(math.prod(x.shape)), (*x.shape[:2], *spatial)))
+    numbers = gk.permute_dims(numbers, (0, 1, *range(x.ndim - 1, 1, -1))) if storage_order else numbers
+    sources = wrap(pooling.patches(read(numbers), -1)).reshape(*maxima.shape, -1)
+    winners = wrap(first_position(patches, maxima, pooling.axes))
+    return wrap(maxima), gk.take_along_axis(sources, winners[..., None])[..., 0]
+
+
+@operator("AveragePool")
+def average_pool(input: Tensor, *, count_include_pad: int = 0, **layout: Any) -> Tensor:
+    x = read(input)
+    pooling = _Pooling(x, **layout)
+    return wrap(reduce_sum(pooling.patches(x, 0), pooling.axes) / pooling.counts(x, bool(count_include_pad)))
+
+
+@operator("LpPool")
+def norm_pool(input: Tensor, *, p: int = 2, **layout: Any) -> Tensor:
+    pooling = _Pooling(read(input), **layout)
+    return wrap(reduce_sum(pooling.patches(read(gk.abs(input) ** p), 0), pooling.axes)) ** (1 / p)
+
+
+def spatial_axes(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(2, x.ndim))
+
+
+operator("GlobalAveragePool")(lambda x: gk.mean(x, spatial_axes(x), keepdims=True))
+operator("GlobalMaxPool")(lambda x: gk.max(x, spatial_axes(x), keepdims=True))
+operator("GlobalLpPool")(lambda x, *, p=2: gk.sum(gk.abs(x) ** p, spatial_axes(x), keepdims=True) ** (1 / p))
+
+
+@operator("LRN")
+def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    widths = [((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2)
+    neighbours = take_windows(padded("LRN", read(x * x), widths), [Window(1, size)])
+    return x / (bias + alpha / size * gk.sum(wrap(neighbours), -1)) ** beta

@@ -1,0 +1,88 @@
+"""ONNX's data types and attributes as ours, and values that must be known while tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gradkiln.core import dtypes
+from gradkiln.core.dtypes import DType
+from gradkiln.core.node import PLACEHOLDER, Node
+from gradkiln.core.traversal import ordered
+
+TYPE_CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes.ALL}
+_DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+
+
+class UnsupportedError(NotImplementedError):
+    """A model uses something that cannot be read from ONNX, or written to it."""
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _DTYPES:
+        is_named = code in onnx.TensorProto.DataType.values()
+        raise UnsupportedError(f"data type {onnx.TensorProto.DataType.Name(code) if is_named else code}")
+    return _DTYPES[code]
+
+
+def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    dtype = dtype_of(tensor.data_type)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError(f"onnx.load: the data of {tensor.name!r} is in another file; pass the model's path")
+    return np.array(numpy_helper.to_array(tensor), dtype)
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    """A number, a string, a list of those, or an array."""
+    if attribute.type == attribute.TENSOR:
+        return array_of(attribute.t)
+    if attribute.type == attribute.STRING:
+        return attribute.s.decode()
+    if attribute.type == attribute.STRINGS:
+        return [text.decode() for text in attribute.strings]
+    return helper.get_attribute_value(attribute)
+
+
+def known_value(node: Node) -> Any:
+    """The value as Python numbers, or None if it depends on a trace's data. Named sizes stay `Dim`s."""
+    if node.value is not None:
+        return node.value.tolist()
+    steps = ordered([node])
+    if any(step.primitive is PLACEHOLDER or step.dtype is None for step in steps):
+        return None
+    values: dict[Node, np.ndarray] = {}
+    try:
+        for step in steps:
+            values[step] = _with_sizes(step, [values.get(operand) for operand in step.inputs])
+    except TypeError:  # An operation that is not defined on named sizes, or whose answer depends on them.
+        return None
+    return values[node].tolist()
+
+
+def _with_sizes(step: Node, operands: list[Any]) -> np.ndarray:
+    """One step of shape arithmetic, on arrays of objects wherever a named size takes part."""
+    name = step.primitive.name
+    if step.value is not None:
+        return step.value
+    if name == "size":
+        return np.array(step.params["size"], object)
+    if name == "broadcast_to":
+        return np.broadcast_to(operands[0], step.shape)
+    if name == "cast" and step.dtype.kind == "i" and operands[0].dtype == object:
+        return operands[0]
+    if name == "assemble":
+        operands = [operand.astype(object) for operand in operands]
+    result = np.asarray(step.primitive.evaluate(*operands, **step.params))
+    if result.dtype == object and all(isinstance(item, int | float) for item in result.flat):
+        return result.astype(step.dtype)
+    return result
+
+
+def type_proto(shape: Sequence[Any], dtype: Any) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(
+        TYPE_CODES[dtype], [size if type(size) is int else str(size) for size in shape]
+    )

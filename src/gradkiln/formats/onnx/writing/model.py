@@ -1,0 +1,164 @@
+"""`save`: trace a function and write it as an ONNX file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gradkiln.array import tree
+from gradkiln.array.operands import eagerly
+from gradkiln.array.tensor import Parameter, Tensor, value_of
+from gradkiln.core.body import Body
+from gradkiln.core.dim import Dim, UndecidableError
+from gradkiln.core.node import placeholder
+from gradkiln.core.shapes import normalize_axis
+from gradkiln.formats.onnx.module import OnnxModule
+from gradkiln.formats.onnx.values import UnsupportedError
+from gradkiln.formats.onnx.writing.writer import OPSET, Model, Writer, described, needed_nodes
+from gradkiln.formats.storage import PathLike, write_atomically
+from gradkiln.nn.module import Module
+from gradkiln.staging.arguments import Arguments, is_opaque
+from gradkiln.staging.trace import Trace, trace_call
+
+Axes = Mapping[str, Mapping[int, str]]
+
+
+def _names(role: str, given: Sequence[str] | None, own: Sequence[Any], count: int) -> list[str]:
+    if given is None:
+        if len(own) == count:
+            return [port.name for port in own]
+        return [role] if count == 1 else [f"{role}_{number}" for number in range(count)]
+    if isinstance(given, str) or len(given) != count or not all(name and isinstance(name, str) for name in given):
+        raise ValueError(f"onnx.save: got {role}_names={given!r}; pass a list of {count} names, one for each {role}")
+    return list(given)
+
+
+def _name_sizes(arguments: Arguments, names: list[str], batch: bool, axes: Axes) -> dict[str, tuple[str, int]]:
+    """Give the arguments' dynamic axes named sizes. Returns where each size is first found."""
+    if strangers := sorted(axes.keys() - set(names)):
+        raise ValueError(f"onnx.save: dynamic_axes has {strangers}, but the inputs are {names}; outputs follow those")
+    found: dict[str, tuple[str, int]] = {}
+    examples: dict[str, int] = {}
+    for slot, (name, node) in enumerate(zip(names, arguments.nodes)):
+        shape: list[Any] = list(node.shape)
+        own = axes.get(name, {0: "batch"} if batch and shape else {})
+        if not isinstance(own, Mapping) or not all(label and isinstance(label, str) for label in own.values()):
+            raise TypeError(f"onnx.save: got {own!r} in dynamic_axes; name each axis, as in {{0: 'batch'}}")
+        for axis, label in own.items():
+            axis = normalize_axis(f"onnx.save: dynamic_axes[{name!r}]", axis, node.ndim)
+            if examples.setdefault(label, node.shape[axis]) != node.shape[axis]:
+                raise ValueError(
+                    f"onnx.save: the size {label!r} is {examples[label]} in {found[label][0]!r} but "
+                    f"{node.shape[axis]} in {name!r}; say with dynamic_axes which axes vary"
+                )
+            shape[axis] = Dim(label)
+            found.setdefault(label, (name, axis))
+        arguments.nodes[slot] = placeholder(tuple(shape), node.dtype)
+    return found
+
+
+def _trace(function: Callable[..., Any], arguments: Arguments) -> Trace:
+    try:
+        trace = trace_call(function, arguments)
+    except UndecidableError as error:
+        error.add_note("onnx.save: the function needs this size as a number; leave that axis out of the dynamic ones")
+        raise
+    kept = {(id(state.owner), state.name) for state in trace.state}
+    if trace.updates or trace.gradients_after or any((id(owner), name) in kept for owner, name, _ in trace.stores):
+        raise UnsupportedError(
+            "onnx.save: the function changes state, such as weights, running statistics or the random stream, and an "
+            "ONNX model cannot; call model.eval() first, or pass the state in and out"
+        )
+    if not trace.result_count or any(leaf is not None for leaf in trace.returned.leaves):
+        others = [leaf for leaf in trace.returned.leaves if leaf is not None]
+        raise TypeError(f"onnx.save: the function must return tensors and nothing else, not {others or None!r:.80}")
+    return trace
+
+
+def _weight_names(modules: list[Module]) -> dict[int, str]:
+    """By each tensor's identity, its name in the first module that has it."""
+    names: dict[int, str] = {}
+    for module in modules:
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+            names.setdefault(id(tensor), name)
+    return names
+
+
+def save(
+    function: Callable[..., Any],
+    *example_args: Any,
+    path: PathLike,
+    dynamic_batch: bool = False,
+    dynamic_axes: Axes | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> None:
+    """Write a function or module, as it runs on arguments like these, as an ONNX model of opset 18.
+
+    Arrays, tensors and floats become inputs, in order, and the tensors returned become outputs. With
+    `dynamic_batch` the first axis of every input may have any size. `dynamic_axes`, such as
+    `{"tokens": {0: "batch", 1: "time"}}`, decides that for the inputs it names.
+    """
+    with eagerly():
+        leaves, structure = tree.flatten(example_args, is_opaque)
+        plain = [leaf.detach() if type(leaf) in (Tensor, Parameter) else leaf for leaf in leaves]
+        arguments = Arguments(structure.unflatten(plain), {})
+        ports = (function.inputs, function.outputs) if isinstance(function, OnnxModule) else ((), ())
+        inputs = _names("input", input_names, ports[0], len(arguments.nodes))
+        axes = _name_sizes(arguments, inputs, dynamic_batch, dynamic_axes or {})
+        trace = _trace(function, arguments)
+        outputs = _names("output", output_names, ports[1], len(trace.returned.results))
+        if len({*inputs, *outputs}) != len(inputs) + len(outputs):
+            raise ValueError(f"onnx.save: the inputs {inputs} and outputs {outputs} must all have different names")
+        owners = [function, getattr(function, "__self__", None), *leaves, *[entry[0] for entry in trace.attributes]]
+        weights = _weight_names([owner for owner in owners if isinstance(owner, Module)])
+        model = Model([*inputs, *outputs, *weights.values()])
+        model.axes = axes
+        content = _serialized(_graph(model, trace, weights, inputs, outputs))
+    write_atomically("onnx.save", path, content)
+
+
+def _graph(
+    model: Model, trace: Trace, weights: dict[int, str], inputs: list[str], outputs: list[str]
+) -> onnx.GraphProto:
+    arrays: dict[str, np.ndarray] = {}
+    operands: list[Any] = list(inputs)
+    for state in trace.state:
+        name = weights.get(id(state.tensor))
+        if name is None or name in (*inputs, *outputs) or name in arrays:
+            name = model.fresh(name or "weight")
+        arrays[name] = value_of("onnx.save", state.tensor)
+        operands.append(name)
+    body = Body(trace.body.inputs, trace.body.outputs[: len(outputs)], trace.body.effects)
+    results = Writer(model, model.nodes).inline(body, operands)
+    if model.problems:
+        listed = ", ".join(f"{problem} (at {line})" for problem, line in model.problems.items())
+        raise UnsupportedError(
+            f"onnx.save: ONNX cannot express {listed}; compute that outside the model, or use gk.export_c"
+        )
+    model.nodes += [helper.make_node("Identity", [result], [name]) for result, name in zip(results, outputs)]
+    nodes, used = needed_nodes(model.nodes, outputs)
+    arrays = {name: array for name, array in arrays.items() if name in used}
+    if sum(array.nbytes for array in arrays.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError("onnx.save: the weights take more than the 2 GB that one ONNX file holds; save it in parts")
+    return helper.make_graph(
+        nodes,
+        "main",
+        described(inputs, body.input_types[: len(inputs)]),
+        described(outputs, body.output_types),
+        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+    )
+
+
+def _serialized(graph: onnx.GraphProto) -> bytes:
+    opsets = [helper.make_opsetid("", OPSET)]
+    version = helper.find_min_ir_version_for(opsets)
+    content = helper.make_model(
+        graph, opset_imports=opsets, ir_version=version, producer_name="gradkiln"
+    ).SerializeToString()
+    onnx.checker.check_model(content, full_check=True)
+    return content
