@@ -165,9 +165,11 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """The value as a read-only NumPy array, without a copy. `np.array(tensor)` gives one to write to."""
-        array = value_of("numpy", self).view()
+        node = self._node
+        at_hand = node is not None and node.value is not None and context.scope is None
+        array = (node.value if node is not None and at_hand else value_of("numpy", self)).view()
         if not self._foreign:
-            array.setflags(False)
+            array.setflags(False)  # The keyword would double this method's time.
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -271,7 +273,7 @@ def view_of(base: Any, node: Node, *, sealed: bool = False) -> Tensor:
     """A result that in PyTorch would share memory with `base`, so that a write to it must not go unnoticed."""
     view = wrap(node)
     if isinstance(base, Tensor):
-        root = base._target if type(base) is _Data else (base._base and base._base())
+        root = base._target if type(base) is _Data else None if base._base is None else base._base()
         view._base = weakref.ref(base if root is None else root)
         view._sealed = sealed
     return view

@@ -105,12 +105,10 @@ class _Fusion:
         if first.points != second.points or _operations(first) + _operations(second) > _LARGEST_KERNEL:
             return None
         # Joining small kernels saves little, so it must not make the first's other users wait for anything more.
-        if (
-            first.points < _SMALL
-            and self.after[first] - {second}
-            and self.before[second] - self.before[first] - {first}
-        ):
-            return None
+        if first.points < _SMALL and self.after[first] - {second}:
+            awaited = self.before[second] - self.before[first] - {first}
+            if any(self.position[other] >= 0 for other in awaited):
+                return None
         axes = next(
             (found for found in _correspondences(first, second, flowing) if _is_legal(first, second, *found)), None
         )
@@ -202,7 +200,7 @@ def _is_legal(first: Kernel, second: Kernel, own: list[Axis], other: list[Axis])
         return False
     # Where one writes what the other touches, both must mean the same element at each point.
     for writer, writer_axes, user, user_axes in ((first, own, second, other), (second, other, first, own)):
-        stores = {}
+        stores: dict[Buffer, list[Store]] = {}
         for store in writer.stores:
             stores.setdefault(store.access.buffer, []).append(store)
         unmatched = [user.left, user.right] if isinstance(user, Product) else []

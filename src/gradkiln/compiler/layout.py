@@ -129,7 +129,7 @@ def elementwise_order(shape: Shape, views: Sequence[View], lanes: int, wanted: i
         copied = [view for view in views if is_scattered(view, inner)]
         length = _run_length(shape, candidate, [view for view in views if view not in copied])
         passes = length // lanes + bin(length % lanes).count("1") + 1
-        later = 2 * total if wanted not in (None, inner) else 0
+        later = 4 * total if wanted not in (None, inner) else 0
         return total / length * passes + COPY_COST * (later + sum(view.own_size for view in copied))
 
     if len(order) > 1 and total > 2 * lanes:

@@ -36,10 +36,10 @@ def lower(body: Body, updates: Mapping[int, int], target: Target) -> Program:
         slots[slot].buffer.is_state = True
     lowering = _Lowering(target)
     outputs = lowering.body(body, slots[: len(body.inputs)])
-    for view, slot in zip(
+    for view, place in zip(
         [view for position, view in enumerate(outputs) if position not in updates], slots[len(body.inputs) :]
     ):
-        lowering.deliver(view, slot)
+        lowering.deliver(view, place)
     lowering.overwrite([outputs[position] for position in updates], [slots[slot] for slot in updates.values()])
     return Program(lowering.frames[0].statements, [slot.buffer for slot in slots], target, lowering.failures)
 

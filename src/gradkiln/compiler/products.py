@@ -73,14 +73,23 @@ def _plans(
             beyond_cache = vectors.view.size * dtype.itemsize > 1 << 19
             cost += COPY_COST * vectors.view.size * (1 + 2 * beyond_cache if repeated else 0.02)
         elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in sizes if label not in result):
-            cost *= 1.1
+            cost *= 1.07
         elements = math.prod(sizes[label] for label in result)
         if wanted is not None and columns[-1] != wanted:
-            cost += 2 * COPY_COST * elements
+            cost += 6 * COPY_COST * elements
         elif wanted is None and result[0] in columns and rows:
             cost += 2 * COPY_COST * elements  # The leading axis is best kept outermost, for threads to divide.
         plans.append(_Plan(cost, scalars, vectors, columns, packed))
     return plans
+
+
+def _pack(builder: Builder, operand: _Operand, order: list[int], width: int, count: int) -> _Operand:
+    """A copy in `order` whose `count` rows of `width` each start on a cache line, and spread over the cache's sets."""
+    dtype = operand.view.dtype
+    line = _LINE_BYTES // dtype.itemsize
+    gap = -width % line if width > line else 0
+    gap += line * is_crowded(width + gap, count, dtype)
+    return operand._replace(view=builder.in_order(operand.view, list(map(operand.labels.index, order)), (width, gap)))
 
 
 def lower_product(
@@ -102,9 +111,15 @@ def lower_product(
     if packed:
         order = [label for label in vectors.labels if label not in summed + columns] + summed + columns
         width, length = (math.prod(sizes[label] for label in group) for group in (columns, summed))
-        gap = _LINE_BYTES // left.dtype.itemsize * is_crowded(width, length, left.dtype)
-        axes = [vectors.labels.index(label) for label in order]
-        vectors = vectors._replace(view=builder.in_order(vectors.view, axes, (width, gap)))
+        vectors = _pack(builder, vectors, order, width, length)
+    if len(summed) == 1 and math.prod(sizes[label] for label in columns) >= 512:
+        rows = [label for label in scalars.labels if label not in summed]
+        if any(
+            scalars.stride(label) * left.dtype.itemsize % 2048 == 0 and sizes[label] >= 64
+            for label in scalars.labels
+            if scalars.stride(label)
+        ):
+            scalars = _pack(builder, scalars, rows + summed, sizes[summed[0]], scalars.view.size // sizes[summed[0]])
 
     depth: list[Depth] = []
     for label in reversed(summed):

@@ -67,6 +67,7 @@ class _Group:
     fallible: bool = False
     cycles: float = 0
     divided_bytes: int = 0
+    shared_bytes: int = 0
 
     def admit(self, statement: Statement) -> bool:
         parts = list(walk([statement]))
@@ -119,13 +120,15 @@ class _Group:
                 )
                 self.written.update(own)
                 for buffer, period in reads:
+                    self.shared_bytes += 0 if period or buffer in self.read else buffer.size * buffer.dtype.itemsize
                     self.read[buffer] = period if self.read.get(buffer, period) == period else None
                 return True
         return False
 
     def _wanted_tasks(self) -> int:
         """Enough for the threads, and for what one task writes to stay in its core's cache."""
-        return max(self.target.threads, min(self.divided_bytes // _TASK_BYTES, 64))
+        # Every task reads the undivided arrays again, so it should have more of its own than of those.
+        return max(self.target.threads, min(self.divided_bytes // max(_TASK_BYTES, 3 * self.shared_bytes), 64))
 
     def _share(self) -> int:
         """The units in one task."""

@@ -11,8 +11,8 @@ from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tili
 from gradkiln.compiler.target import Target
 from gradkiln.core.dtypes import DType
 
-_BLOCK_DEPTH = 320
-"""The most terms added in one pass over a tile: a panel of the right operand then stays in the first-level cache."""
+_PANEL_LINES = 320
+"""Cache lines that a panel of the right operand may take, so that it stays in the first-level cache."""
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -39,7 +39,8 @@ def register_tile(rows: int, vectors: int, target: Target) -> tuple[float, int, 
                 cycles = sum(_step_cycles(a, b) * m * n for a, m in heights.items() for b, n in widths.items())
                 # Each other shape is more code to compile, and a narrow panel uses less of the cache.
                 shapes = sum(map(bool, heights.values())) * sum(map(bool, widths.values()))
-                choices.append((cycles * (1 + 0.004 * shapes + 0.002 * width), height, width))
+                straddles = count > 1 and width * target.vector_bytes % 64 > 0
+                choices.append((cycles * (1 + 0.004 * shapes + 0.002 * width + 0.04 * straddles), height, width))
     return min(choices)
 
 
@@ -91,16 +92,17 @@ def _tile(product: Product, target: Target, threaded: bool) -> None:
     row_count, outer = product.sizes[-2], product.depth[0]
     _, height, width = register_tile(row_count, vectors, target)
     inner_length = product.length // outer.size
-    passes = -(-outer.size // max(1, _BLOCK_DEPTH // inner_length))
+    panel_lines = -(-width * target.vector_bytes // 64)
+    passes = -(-outer.size // max(1, max(_PANEL_LINES // panel_lines, 160) // inner_length))
     block_depth = -(-outer.size // passes)
     panel_terms = block_depth * inner_length
     crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
     packs = crowded and len(product.depth) == 1 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
-    most_rows = (24 if passes > 1 or packs else 8) * height if large else 4 * height
+    most_rows = (44 if packs else 20 if passes > 1 else 8) * height if large else 4 * height
     block_rows = height * -(-row_count // (height * -(-row_count // most_rows)))
     block_vectors = min(vectors, (32 if passes > 1 else 16) // width * width)
-    if stores_directly(product) and passes == 1:
+    if stores_directly(product) and (passes == 1 or packs):
         block_vectors = vectors
     product.tiling = Tiling(height, width, block_rows, block_vectors, block_depth, packs)
     size = scratch_sums(product, lanes) + packs * panel_terms * width * lanes

@@ -19,7 +19,7 @@ Params = dict[str, Any]
 Type = tuple[Shape, DType]
 
 NO_PARAMS: Params = {}
-_next_serial = itertools.count().__next__
+next_serial = itertools.count().__next__
 _ndarray = np.ndarray
 
 # NumPy keeps its warning mode in a context variable; running in a copy of this is far cheaper than `errstate`.
@@ -56,7 +56,7 @@ class Node:
         self.dtype: DType = dtype
         self.value = value
         self.tracked = tracked
-        self.serial = _next_serial()
+        self.serial = next_serial()
         self.owner: weakref.ref[Any] | None = None
         self.source: Source | None = None
 

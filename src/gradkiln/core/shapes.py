@@ -18,7 +18,8 @@ class AxisError(ValueError, IndexError):
 
 
 def broadcast_shapes(function: str, *shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len, default=()))
+    longest: Shape = max(shapes, key=len) if shapes else ()
+    result = list(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:
@@ -33,7 +34,7 @@ def broadcast_shapes(function: str, *shapes: Shape) -> Shape:
 
 def as_shape(function: str, shape: Any, *, allow_unknown: bool = False) -> Shape:
     """A user's size or sequence of sizes, as a tuple. `allow_unknown` lets -1 through."""
-    sizes = shape if isinstance(shape, tuple | list) or getattr(shape, "ndim", 0) else (shape,)
+    sizes = shape if isinstance(shape, tuple | list) or getattr(shape, "ndim", None) else (shape,)
     try:
         result = tuple(size if type(size) is Dim else operator.index(size) for size in sizes)
     except TypeError as error:

@@ -33,6 +33,7 @@ class Arguments:
         self.is_flat = not keywords and all(
             isinstance(value, np.ndarray | Tensor | float | int | str | Stateful | None) for value in positional
         )
+        self.structure: Any
         self.leaves, self.structure = (
             (list(positional), None) if self.is_flat else tree.flatten((positional, keywords), is_opaque)
         )

@@ -12,12 +12,13 @@ from gradkiln.array.cell import EPOCH
 from gradkiln.array.scope import ABSENT
 from gradkiln.array.tensor import Tensor
 from gradkiln.backends.executable import allocate, contiguous
+from gradkiln.core.basics import zeros
 from gradkiln.core.context import context
-from gradkiln.core.node import CONSTANT, NO_PARAMS, Node
+from gradkiln.core.node import Node, next_serial
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.specialization import Specialization
 
-Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Entry = Callable[..., Any]
 
 _COPIED_BYTES = 1 << 15
 """Up to this size, copying through a fixed buffer is quicker than asking NumPy for an array's address."""
@@ -90,10 +91,11 @@ class _Writer:
         if buffer is None:
             self.before += [f"o{index} = empty({type_})", f"point({slot}, o{index})"]
         value = f"{buffer}.copy()" if buffer else f"o{index}"
-        self.after += [
-            f"r{index} = new(Tensor)",
-            f"r{index}._node = Node(CONSTANT, (), NO_PARAMS, {type_}, {value}, 0)",
-        ]
+        # Filling the slots here takes half the time of calling the constructor.
+        fields = {slot: self.name(getattr(zeros((), dtype), slot)) for slot in Node.__slots__}
+        fields.update(shape=self.name(shape), value=value, serial="next_serial()")
+        self.after += ["node = new(Node)", *[f"node.{slot} = {text}" for slot, text in fields.items()]]
+        self.after += [f"r{index} = new(Tensor)", f"r{index}._node = node"]
 
     def build(self, otherwise: Entry) -> Entry:
         specialization, name = self.specialization, self.name
@@ -121,7 +123,7 @@ class _Writer:
         # The general path, or another wrapper, may have pointed the slots elsewhere since.
         token = name(self.fixed)
         lines = [
-            "def entry(arguments, keywords):",
+            "def entry(*arguments, **keywords):",
             f" if len(arguments) == {count} and not keywords and context.scope is None"
             f" and context.recording == {context.recording} and context.observer is {name(context.observer)}:",
             f"  [{', '.join(f'a{position}' for position in range(count))}] = arguments",
@@ -135,11 +137,9 @@ class _Writer:
             "     if status: executable.raise_failure(status)",
             *[f"     {line}" for line in self.after],
             f"     return {returned}",
-            " return otherwise(arguments, keywords)",
+            " return otherwise(*arguments, **keywords)",
         ]
-        self.names.update(
-            context=context, EPOCH=EPOCH, Tensor=Tensor, Node=Node, CONSTANT=CONSTANT, NO_PARAMS=NO_PARAMS
-        )
+        self.names.update(context=context, EPOCH=EPOCH, Tensor=Tensor, Node=Node, next_serial=next_serial)
         self.names.update(new=object.__new__, empty=np.empty, contiguous=contiguous, otherwise=otherwise)
         self.names.update(executable=executable, call=executable.call, point=executable.point)
         exec(compile("\n".join(lines), __file__, "exec"), self.names)

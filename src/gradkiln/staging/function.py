@@ -39,17 +39,21 @@ class Compiled:
     be but not running it, or with no arguments the version used last.
     """
 
+    def __new__(cls, *arguments: Any) -> Compiled:
+        # With a class of its own, a call goes straight to the wrapper that was written for the last signature.
+        return object.__new__(type("Compiled", (Compiled,), {"__module__": cls.__module__}))
+
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.compile_count = 0
         """How many versions have been compiled."""
         self._check = check
-        self._entry: Entry = self._dispatch
+        self._general: Entry = lambda *arguments, **keywords: self._dispatch(arguments, keywords)
         self._versions: list[tuple[Any, Specialization]] = []  # The one used last comes first.
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._entry(arguments, keywords)
+        return self._dispatch(arguments, keywords)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -76,7 +80,9 @@ class Compiled:
                 result = version.run(own)
                 if result is not STALE:
                     self._promote(key, version)
-                    self._entry = self._dispatch if self._check else fast_call(version, own, self._dispatch)
+                    entry = self._general if self._check else fast_call(version, own, self._general)
+                    if type(self).__call__ is not entry:
+                        type(self).__call__ = staticmethod(entry)  # type: ignore[method-assign]
                     return result
             self._compile(arguments)
 
@@ -110,9 +116,9 @@ class Compiled:
             self.compile_count += 1
         if self.compile_count == _WARN_AT_COMPILES:
             warnings.warn(
-                f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times. Each new "
-                "shape, integer argument, rebound variable or changed attribute compiles again: pad to a few shapes, "
-                "and pass what changes as a float or an array",
+                f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times. "
+                "Each new shape, integer argument, rebound variable or changed attribute compiles again: pad to a "
+                "few shapes, and pass what changes as a float or an array",
                 stacklevel=4,
             )
         return version

@@ -123,7 +123,7 @@ class _JitScope(Scope):
             self.read(tensor)
             stand_in = None if own_grad(tensor) is None else placeholder(*self.captured[tensor].type)
             self.gradient_inputs[tensor] = stand_in
-            self.gradients[tensor] = stand_in and self.adopt(stand_in)
+            self.gradients[tensor] = None if stand_in is None else self.adopt(stand_in)
         return self.gradients[tensor]
 
     def write_grad(self, tensor: Tensor, gradient: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""The folder of built libraries. It is private to its user and bounded, and anything in it may be damaged or missing."""
+"""The folder of built libraries. It is private to its user and bounded; anything in it may be damaged or missing."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradkiln.backends.c.render import HOST_FAILED, INTERRUPTED, Source, Table, host_calls
 from gradkiln.backends.c.runtime import HostFunction, Runtime, get_num_threads
-from gradkiln.backends.c.toolchain import Toolchain
+from gradkiln.backends.c.toolchain import Toolchain, side_by_side
 from gradkiln.backends.executable import Executable, allocate
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.pipeline import compile_body
@@ -24,6 +24,9 @@ from gradkiln.primitives.indexing import CHECKED_INDEX, index_error
 
 _BRIEF_CYCLES = 20_000
 """A call this short keeps the interpreter's lock: giving it up and taking it back would be much of its time."""
+
+_UNIT_CHARACTERS = 10_000
+"""Generated C of this length is worth a compiler process of its own."""
 
 _ENTRY = """
 #if defined(_WIN32)
@@ -66,14 +69,15 @@ class NativeExecutable(Executable):
         if self._host_calls:
             self.runtime.host = HostFunction(self._call_host)
         hosted = "gk_runtime" in self.source
-        if hosted:
-            self.runtime.connect(toolchain, serial=timed is not None)
         for buffer in layout.constants:
             self.table[layout.index[buffer]] = buffer.value.ctypes.data
         self.table[layout.arena], self.table[layout.failure] = self.arena.ctypes.data, self.failure.ctypes.data
         self.table[layout.runtime] = ctypes.addressof(self.runtime)
         brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
-        self.library = toolchain.load(self.source, keep_gil=brief)
+        *units, last = source.units(min(get_num_threads(), 1 + sum(map(len, source.parts)) // _UNIT_CHARACTERS))
+        load = functools.partial(toolchain.load, *units, last + _ENTRY.format(name=name), keep_gil=brief)
+        connect = functools.partial(self.runtime.connect, toolchain, serial=timed is not None)
+        self.library = side_by_side(load, connect) if hosted else load()
         self.call = functools.partial(self.library.gk_run, ctypes.byref(self.table))
 
     def point(self, slot: int, array: np.ndarray) -> None:

@@ -114,18 +114,18 @@ def _reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
                 len(kernel.expressions) == 1
                 and len(totals) == len(kernel.stores)
                 and in_memory
+                and value.access is not None
                 and value.access.buffer.kind != "iota"
-            ):  # type: ignore[union-attr]
-                row = f"&{start.element(value.access)}"  # type: ignore[arg-type]
+            ):
+                row = f"&{start.element(value.access)}"
             else:
                 before.append(f"{TYPES[value.dtype]} {row}[{count}];")
                 inside.append(f"{row}[j] = {point.names[value]};")
             routine, sign = (
                 ("sum", "") if store.mode == "sum" else ("extreme", ", 1" if store.mode == "max" else ", -1")
             )
-            after.append(
-                f"const {TYPES[value.dtype]} {name}_part = gk_row_{routine}_{suffix(value.dtype)}({row}, {count}{sign});"
-            )
+            part = f"gk_row_{routine}_{suffix(value.dtype)}({row}, {count}{sign})"
+            after.append(f"const {TYPES[value.dtype]} {name}_part = {part};")
             after.append(
                 f"{name} = {f'{name}_part' if single else combine(store.mode, name, f'{name}_part', value.dtype)};"
             )

@@ -17,7 +17,7 @@ Define = Callable[[str, str, list[str]], str]
 
 
 def _is_far(access: Access) -> bool:
-    return access.buffer.kind != "iota" and access.buffer.size * access.buffer.dtype.itemsize >= 1 << 18
+    return access.buffer.kind != "iota" and access.buffer.size * access.buffer.dtype.itemsize >= 1 << 20
 
 
 class ProductWriter:

@@ -68,8 +68,25 @@ class Source:
         """
         return _ProgramWriter(self, program, hosted, timed).entry()
 
+    def units(self, count: int) -> list[str]:
+        """The same functions as `count` files of about equal size, for compiling side by side."""
+        if count == 1:
+            return [self.text()]
+        linked = '__attribute__((noinline, visibility("hidden")))'
+        parts = [part.replace("GK_FUNCTION", linked, 1) for part in self.parts]
+        shares = [[part[: part.index(" {")] + ";" for part in parts] for _ in range(count)]
+        sizes = [0] * count
+        for part in sorted(parts, key=len, reverse=True):
+            lightest = sizes.index(min(sizes))
+            shares[lightest].append(part)
+            sizes[lightest] += len(part)
+        return [self._file(share) for share in shares]
+
     def text(self) -> str:
-        code = "\n".join(self.parts)
+        return self._file(self.parts)
+
+    def _file(self, functions: Sequence[str]) -> str:
+        code = "\n".join(functions)
         code = definitions_for(code) + "\n" + code
         parts = [header("prelude")]
         if "gk_vector_" in code or "GK_SHUFFLES" in code:
@@ -209,9 +226,8 @@ class _ProgramWriter:
         pointers = [self.address(access) for access in call.inputs + call.outputs]
         if call.routine is not None:
             name, integers = call.routine
-            return [
-                f"gk_{name}_{suffix(call.inputs[0].buffer.dtype)}({', '.join(pointers + [str(int(value)) for value in integers])});"
-            ]
+            arguments = ", ".join(pointers + [str(int(value)) for value in integers])
+            return [f"gk_{name}_{suffix(call.inputs[0].buffer.dtype)}({arguments});"]
         arrays = f"void *arrays[] = {{{', '.join([*pointers, '0'])}}};"
         return braces("", [arrays, self._fail(f"{self.runtime}->host({self.host_calls[call]}, arrays)", HOST_FAILED)])
 

@@ -12,7 +12,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from gradkiln.backends.c import cache
 from gradkiln.compiler.target import Target
@@ -43,6 +46,16 @@ _GCC = [
 
 class CompilerError(RuntimeError):
     """The C compiler failed, or did not finish."""
+
+
+def side_by_side(first: Callable[[], Any], *others: Callable[[], Any]) -> Any:
+    """Call them all at once, and give the first one's result."""
+    with ThreadPoolExecutor(max(len(others), 1)) as threads:
+        started = [threads.submit(function) for function in others]
+        result = first()
+        for future in started:
+            future.result()
+    return result
 
 
 def _processor() -> str:
@@ -90,7 +103,8 @@ class Toolchain:
             )
         except subprocess.TimeoutExpired:
             raise CompilerError(
-                f"jit: {name} did not finish in {limit:g} s; use gk.scan for long loops, or raise GRADKILN_COMPILE_TIMEOUT"
+                f"jit: {name} did not finish in {limit:g} s; use gk.scan for long loops, "
+                "or raise GRADKILN_COMPILE_TIMEOUT"
             ) from None
         if done.returncode and os.strerror(errno.ENOSPC) in done.stderr:
             raise OSError(errno.ENOSPC, f"jit: no space left to compile in {place}; free some, or set GRADKILN_CACHE")
@@ -98,18 +112,30 @@ class Toolchain:
             raise CompilerError(f"jit: {name} failed; set CC to a working gcc or clang. It said:\n{done.stderr[:3000]}")
         return done.stdout
 
-    def build(self, source: str) -> Path:
-        """The shared library for `source`, from the cache if it is there."""
+    def build(self, *sources: str) -> Path:
+        """The shared library made of these C files, from the cache if it is there."""
 
         def make(path: Path) -> None:
-            path.with_name("program.c").write_text(source, encoding="utf-8")
-            system = [] if sys.platform == "win32" else ["-fPIC", "-pthread", "-lm"]
-            self._run([*self.flags, "-shared", "-o", path.name, "program.c", *system], path.parent)
+            flags, libraries = (
+                (self.flags, []) if sys.platform == "win32" else ([*self.flags, "-fPIC", "-pthread"], ["-lm"])
+            )
+            files = [f"unit{number}.c" for number in range(len(sources))]
+            for name, source in zip(files, sources):
+                path.with_name(name).write_text(source, encoding="utf-8")
+            if len(files) > 1:
+                side_by_side(
+                    *[
+                        functools.partial(self._run, [*flags, "-c", name, "-o", f"{name}.o"], path.parent)
+                        for name in files
+                    ]
+                )
+                files = [f"{name}.o" for name in files]
+            self._run([*flags, "-shared", "-o", path.name, *files, *libraries], path.parent)
 
-        return cache.fetch(cache.digest(self._identity, *self.flags, source) + _SUFFIX, make)
+        return cache.fetch(cache.digest(self._identity, *self.flags, *sources) + _SUFFIX, make)
 
-    def load(self, source: str, *, keep_gil: bool = False) -> ctypes.CDLL:
-        return (ctypes.PyDLL if keep_gil else ctypes.CDLL)(str(self.build(source)))
+    def load(self, *sources: str, keep_gil: bool = False) -> ctypes.CDLL:
+        return (ctypes.PyDLL if keep_gil else ctypes.CDLL)(str(self.build(*sources)))
 
 
 def find_toolchain() -> Toolchain | None:
