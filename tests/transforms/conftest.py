@@ -10,6 +10,12 @@ def stage(request):
     return gk.jit if request.param == "compiled" else lambda function: function
 
 
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.slow)])
+def costly_stage(request):
+    """`stage` for programs that take seconds to compile."""
+    return gk.jit if request.param == "compiled" else lambda function: function
+
+
 @pytest.fixture(scope="session")
 def differences():
     """The Jacobian of a NumPy function by differences of fourth order, with the input's axes last."""

@@ -133,14 +133,14 @@ def references(program, differences):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_derivatives_of_every_mixture_under_vmap(program, stage, differences):
+def test_derivatives_of_every_mixture_under_vmap(program, costly_stage, differences):
     def f(x):
         return program(x, Native)
 
     def total(points):
         return gk.sum(gk.vmap(f)(points))
 
-    @stage
+    @costly_stage
     def everything(points):
         second = [gk.jacrev(gk.grad(f))(points[0]), gk.jacrev(gk.jacfwd(f))(points[1])]
         return gk.vmap(f)(points), gk.grad(total)(points), gk.vmap(gk.hessian(f))(points), gk.stack(second)
@@ -148,6 +148,12 @@ def test_derivatives_of_every_mixture_under_vmap(program, stage, differences):
     values, gradients, hessians = references(program, differences)
     for found, expected in zip(everything(POINTS), [values, gradients, hessians, hessians]):
         assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("program", [nested_loops, branches_in_a_loop, bounded_while, checkpointed])
+def test_compiled_hessians(program, differences):
+    hessians = gk.jit(gk.vmap(gk.hessian(lambda x: program(x, Native))))(POINTS)
+    assert_allclose(hessians, references(program, differences)[2], rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

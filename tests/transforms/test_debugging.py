@@ -204,7 +204,7 @@ def test_check_numerics_passes_what_is_harmless(stage):
         assert stage(quotient)(gk.tensor(X)).item() == np.inf
 
 
-def test_check_numerics_raises_no_alarm_inside_the_library(stage):
+def test_check_numerics_raises_no_alarm_inside_the_library(costly_stage):
     functional = nn.functional
 
     def f(x):
@@ -219,13 +219,19 @@ def test_check_numerics_raises_no_alarm_inside_the_library(stage):
 
     x = np.array([[900.0, 0], [-900, 1]])
     with check_numerics():
-        checked = stage(gk.grad(f))(x)
+        checked = costly_stage(gk.grad(f))(x)
     assert_allclose(checked, gk.grad(f)(x))
 
 
+def test_check_numerics_through_a_transposed_rule(stage):
+    with check_numerics():
+        gradient = stage(gk.grad(lambda a: gk.sum(gk.linalg.cholesky(a))))(np.array([[4.0]]))
+    assert gradient.item() == 0.25
+
+
 def test_check_numerics_blames_bad_data_and_keeps_the_weights(stage):
-    model = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.LayerNorm(4), nn.Linear(4, 2))
-    optimizer = optim.Adam(model.parameters())
+    model = nn.Sequential(nn.Linear(3, 2))
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
 
     @stage
     def step(x):

@@ -53,9 +53,9 @@ def by_checkpoint(function):
 WAYS = [gk.jacfwd, gk.jacrev, by_backward, by_vmap_of_vjp, by_checkpoint]
 
 
-def test_every_pair_of_modes_gives_the_second_derivative(stage, differences):
+def test_every_pair_of_modes_gives_the_second_derivative(costly_stage, differences):
     pairs = list(itertools.product(WAYS, repeat=2))
-    found = stage(lambda x: [outer(inner(mapping))(x) for outer, inner in pairs])(X)
+    found = costly_stage(lambda x: [outer(inner(mapping))(x) for outer, inner in pairs])(X)
     expected = differences(lambda x: differences(lambda x: mapping(x, np), x), X)
     for pair, second in zip(pairs, found):
         assert_allclose(second, expected, rtol=1e-6, atol=1e-7, err_msg=str(pair))
