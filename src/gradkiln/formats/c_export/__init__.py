@@ -1,0 +1,1 @@
+"""Writing functions, with their weights and state, as one C file and its header."""
