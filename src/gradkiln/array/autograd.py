@@ -106,7 +106,7 @@ def backward(
         )
     with setting(recording=(2 << context.depth) - 1 if create_graph else 0, detaching=False):
         for node, found in zip(owned, pull_back(nodes, set(nodes), [root], [seed], owned)):
-            owner = node.owner and node.owner()
+            owner = None if node.owner is None else node.owner()
             if owner is not None and owner.requires_grad and (owner.shape, owner.dtype) == node.type:
                 found = full(node.shape, 0, node.dtype) if found is None else found
                 total = found if owner.grad is None else read(owner.grad) + found

@@ -78,7 +78,8 @@ def _first_leaf(data: Any) -> Any:
 def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarray:
     """A private copy of `data`. Arrays keep their type, while Python floats take the default one."""
     try:
-        array = quietly().run(np.array if dtype is not None or not hasattr(data, "__dlpack__") else _copy, data, dtype)
+        convert: Any = np.array if dtype is not None or not hasattr(data, "__dlpack__") else _copy
+        array = quietly().run(convert, data, dtype)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{function}: cannot make a tensor from this {type(data).__name__}: {error}") from None
     if array.dtype.kind in "OUSV" or data is None:

@@ -75,7 +75,9 @@ class Scope:
         )
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
-        return own_grad(tensor) if self.parent in (None, tensor._scope) else self.parent.read_grad(tensor)  # type: ignore[union-attr]
+        if self.parent is None or self.parent is tensor._scope:
+            return own_grad(tensor)
+        return self.parent.read_grad(tensor)
 
     def write_grad(self, tensor: Tensor, gradient: Tensor | None) -> None:
         raise RuntimeError(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from gradkiln.compiler.axes import Axis, correspond, normalize, remap, remapped, transposed_axes
 from gradkiln.compiler.dependencies import predecessors, writes_state
-from gradkiln.compiler.program import Access, Buffer, Expression, Kernel, Product, Program, Statement, walk
+from gradkiln.compiler.program import Access, Buffer, Expression, Kernel, Product, Program, Statement, Store, walk
 from gradkiln.compiler.tiling import vector_axis
 
 _LARGEST_KERNEL = 120

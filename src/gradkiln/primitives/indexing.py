@@ -54,7 +54,7 @@ def _evaluate_checked(index: np.ndarray, size: int, wrap: bool, message: str) ->
     return np.where(index < 0, index + size, index) if low < 0 else index
 
 
-CHECKED_INDEX = Primitive(
+CHECKED_INDEX: Primitive = Primitive(
     "checked_index",
     _infer_checked,
     _evaluate_checked,

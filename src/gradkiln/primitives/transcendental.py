@@ -58,7 +58,7 @@ def _over_square(side: Node, length: Node) -> Node:
     return side / length / length
 
 
-hypot = _libm(
+hypot: Elementwise = _libm(
     "hypot",
     np.hypot,
     lambda change, result, x, y: change * _direction(x, result),

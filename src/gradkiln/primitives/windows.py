@@ -78,10 +78,12 @@ def _infer_overlap_add(x: Node, windows: Any, shape: Shape) -> Type:
 
 def _evaluate_overlap_add(x: np.ndarray, windows: Any, shape: Shape) -> np.ndarray:
     # Following the operand's memory order keeps the additions below contiguous.
-    total = np.zeros_like(x[(..., *[0] * len(windows))], shape=shape)
+    corner: Any = (..., *[0] * len(windows))
+    total = np.zeros_like(x[corner], shape=shape)
     target = _evaluate_windows(total, windows, writeable=True)
     for offset in itertools.product(*[range(window.size) for window in named(windows)]):
-        target[(..., *offset)] += x[(..., *offset)]
+        index: Any = (..., *offset)
+        target[index] += x[index]
     return total
 
 

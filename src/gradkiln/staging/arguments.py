@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,14 @@ class Arguments:
 
     def rebuild(self, leaves: list[Any]) -> tuple[Any, dict[str, Any]]:
         return (leaves, {}) if self.structure is None else self.structure.unflatten(leaves)
+
+    def blank(self) -> Callable[[], tuple[Any, dict[str, Any]]]:
+        """A maker of arguments like these, with zeros for the run-time inputs. It keeps none of their arrays alive."""
+        leaves, structure = list(self.leaves), self.structure
+        for position, slot in self.inputs.items():
+            shape, dtype = self.nodes[slot].type
+            leaves[position] = 0.0 if is_number(leaves[position]) else np.broadcast_to(np.zeros((), dtype), shape)
+        return lambda: (leaves, {}) if structure is None else structure.unflatten(leaves)
 
     def tensors(self) -> list[Tensor]:
         return [self.leaves[position] for position in self.inputs if isinstance(self.leaves[position], Tensor)]

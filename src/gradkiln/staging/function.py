@@ -128,6 +128,13 @@ class Compiled:
             return self._versions[0][1]
         return self._compile(Arguments(arguments, keywords))
 
+    def example_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments like those of the version used last, with zeros for its run-time inputs. Empty before any call."""
+        if not self._versions:
+            return (), {}
+        positional, keywords = self._versions[0][1].example()
+        return tuple(positional), keywords
+
     def _native(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         executable = self._version(arguments, keywords).executable
         if not hasattr(executable, "program"):

@@ -39,8 +39,8 @@ class _Recording:
         for position, node in enumerate(nodes):
             if node.dtype.kind != "f":
                 raise TypeError(
-                    f"{name}: {tree.leaf_names(self.input_structure, 'argument')[position]} has type {node.dtype}, which "
-                    "has no derivative; pass floats (2.0, not 2), or leave it out of argnums"
+                    f"{name}: {tree.leaf_names(self.input_structure, 'argument')[position]} has type {node.dtype}, "
+                    "which has no derivative; pass floats (2.0, not 2), or leave it out of argnums"
                 )
         depth = context.depth + 1
         self.sources = [fresh(node, 1 << depth) for node in nodes]
@@ -129,7 +129,8 @@ def _value_and_grad(
     ):
         raise TypeError(
             f"{name}: the function must return one float of shape (), but it returned "
-            f"{describe_type(tuple(node.type for node in outputs), None)}; sum it, use gk.jacobian, or pass has_aux=True"
+            f"{describe_type(tuple(node.type for node in outputs), None)}; sum it, use gk.jacobian, "
+            "or pass has_aux=True"
         )
     return recording, recording.pull([full((), 1, outputs[0].dtype)])
 

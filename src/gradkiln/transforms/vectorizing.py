@@ -27,7 +27,8 @@ def _split_by_axes(name: str, axes: Any, value: Any) -> tuple[list[Any], list[An
         return entries, structure.flatten_up_to(value), structure
     except ValueError:
         raise ValueError(
-            f"vmap: {name}={axes!r} does not match {tree.flatten(value)[1]}; give one axis or None for all, or one for each"
+            f"vmap: {name}={axes!r} does not match {tree.flatten(value)[1]}; "
+            "give one axis or None for all, or one for each"
         ) from None
 
 
