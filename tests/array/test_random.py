@@ -148,6 +148,11 @@ def test_examples_that_draw_unequally_share_no_numbers(stage):
     assert len(set(drawn)) == len(drawn)
 
 
+def test_a_generator_without_a_seed_is_not_frozen_by_jit():
+    draw = gk.jit(lambda: default_rng().random(dtype="float64"))
+    assert len({draw().item() for _ in range(3)}) == 3
+
+
 def test_mapping_over_seeds_gives_each_its_stream():
     mapped = gk.vmap(lambda seed: default_rng(seed).random(2))(np.arange(3))
     assert mapped.tolist() == [default_rng(seed).random(2).tolist() for seed in range(3)]

@@ -19,6 +19,7 @@ from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Tensor, assign, mutate, read, value_of, wrap
 from gradkiln.core import dtypes
 from gradkiln.core.basics import cast, reshape, where
+from gradkiln.core.context import context
 from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, float32, float64, int32, int64, uint64
 from gradkiln.core.node import Node, scalar, stop_gradient
@@ -58,6 +59,8 @@ def _high_product(first: Node, second: Node) -> Node:
 
 
 def _key_of(function: str, seed: Any) -> Node:
+    if seed is None and context.scope is not None:  # A seed taken now would be the same on every compiled call.
+        return default_generator._words(())
     if seed is None:
         seed = int.from_bytes(os.urandom(8))
     if isinstance(seed, numbers.Integral):
