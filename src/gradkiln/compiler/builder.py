@@ -51,6 +51,18 @@ def constant_view(array: np.ndarray) -> View:
     )
 
 
+def is_packed_in_advance(view: View) -> bool:
+    """Whether a copy in another layout is made while compiling. One that repeats elements is not worth storing."""
+    return view.buffer.kind == "constant" and not view.access.steps and 0 < view.size <= view.buffer.size
+
+
+def _elements(view: View) -> np.ndarray:
+    """A view of a constant, as NumPy sees it."""
+    size = view.dtype.itemsize
+    strides = [stride * size for stride in view.strides]
+    return np.ndarray(view.shape, view.dtype, view.buffer.value, view.access.offset * size, strides)
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -113,7 +125,12 @@ class Builder:
         result = self.temporary(view.shape, view.dtype, order)
         result = result.restride(view.shape, [stride + stride // width * gap for stride in result.strides])
         result.buffer.size += view.size // width * gap
-        self.copy(view, result, sole_writer=True)
+        if is_packed_in_advance(view):
+            result.buffer.kind, result.buffer.depth = "constant", 0
+            result.buffer.value = np.zeros(result.buffer.size, view.dtype)
+            _elements(result)[...] = _elements(view)
+        else:
+            self.copy(view, result, sole_writer=True)
         self.frames[result.buffer.depth].copies[key] = result
         return result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gradkiln.compiler.builder import Builder
+from gradkiln.compiler.builder import Builder, is_packed_in_advance
 from gradkiln.compiler.layout import COPY_COST, View, memory_order
 from gradkiln.compiler.program import Access, Depth, Expression, Product, Store
 from gradkiln.compiler.tiling import is_crowded, register_tile
@@ -69,7 +69,9 @@ def _plans(
             / (row_count * width)
         )
         if packed:
-            repeated = builder.invariant_depth([vectors.view]) == builder.depth
+            repeated = builder.invariant_depth([vectors.view]) == builder.depth and not is_packed_in_advance(
+                vectors.view
+            )
             beyond_cache = vectors.view.size * dtype.itemsize > 1 << 19
             cost += COPY_COST * vectors.view.size * (1 + 2 * beyond_cache if repeated else 0.02)
         elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in sizes if label not in result):
