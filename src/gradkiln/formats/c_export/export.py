@@ -83,7 +83,7 @@ class Export:
         found = {name: describe_type(array.shape, array.dtype) for name, array in arrays.items()}
         if odd := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
             raise ValueError(
-                f"load_state: {os.fspath(path)} has {found.get(odd[0], 'nothing')} as {odd[0]!r}, where this export has "
+                f"load_state: {os.fspath(path)} has {found.get(odd[0], 'nothing')} as {odd[0]!r}, and this export has "
                 f"{wanted.get(odd[0], 'nothing')}; it is another export's state, which gk.load reads as a dict"
             )
         return arrays

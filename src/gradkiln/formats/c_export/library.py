@@ -143,7 +143,7 @@ class Library:
         return len(text).to_bytes(8, "little") + text
 
     def failure_messages(self) -> list[str]:
-        """What each positive error code means. A source is named without its folder, which is nobody else's business."""
+        """What each positive error code means. Source files are named without their folders."""
         messages = []
         for node in self.failures:
             message = node.params["message"].replace(" {value}", "").replace("{size}", str(node.params.get("size")))
