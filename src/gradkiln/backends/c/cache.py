@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import functools
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+Used = TypeVar("Used")
 
 LIMIT_BYTES = 1 << 29
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def digest(*parts: str | bytes) -> str:
@@ -20,21 +26,33 @@ def digest(*parts: str | bytes) -> str:
 def folder() -> Path:
     """$GRADKILN_CACHE, or the user's cache folder."""
     if chosen := os.environ.get("GRADKILN_CACHE"):
-        return Path(chosen).absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("gradkiln")
 
 
-@functools.cache
-def _spare() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="gradkiln-", ignore_cleanup_errors=True)
-
-
-def _is_private(place: Path) -> bool:
-    """Libraries are code, so a folder that others can write to is not used."""
+def private_folder() -> Path:
+    """Where this user's files are. Libraries are code, so this raises OSError if someone else could write there."""
+    place = folder() / (f"built-{os.getuid()}" if hasattr(os, "getuid") else "built")
+    place.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = place.stat()
-    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        raise PermissionError(f"other users can write to {place}; remove it, or set GRADKILN_CACHE to another folder")
+    return place
+
+
+_spares: dict[int, Path] = {}
+
+
+def _spare() -> Path:
+    """A temporary folder of this process alone: a forked child neither uses nor removes its parent's."""
+    process = os.getpid()
+    if process not in _spares or not _spares[process].is_dir():
+        place = _spares[process] = Path(tempfile.mkdtemp(prefix="gradkiln-"))
+        atexit.register(lambda: os.getpid() == process and shutil.rmtree(place, ignore_errors=True))
+        return place
+    return _spares[process]
 
 
 def _fetch_from(place: Path, name: str, make: Callable[[Path], None]) -> Path:
@@ -45,7 +63,7 @@ def _fetch_from(place: Path, name: str, make: Callable[[Path], None]) -> Path:
                 os.utime(path)
             return path
     # Files appear by renaming, so processes that race each see a whole one.
-    with tempfile.TemporaryDirectory(dir=place, prefix="building-") as scratch:
+    with tempfile.TemporaryDirectory(dir=place, prefix="building-", ignore_cleanup_errors=True) as scratch:
         made, made_receipt = Path(scratch, name), Path(scratch, "receipt")
         make(made)
         made_receipt.write_bytes(hashlib.sha256(made.read_bytes()).digest())
@@ -56,24 +74,23 @@ def _fetch_from(place: Path, name: str, make: Callable[[Path], None]) -> Path:
     return path
 
 
-def fetch(name: str, make: Callable[[Path], None]) -> Path:
-    """The cached file `name`, which `make(path)` writes if it is absent or damaged.
+def fetch(name: str, make: Callable[[Path], None], use: Callable[[Path], Used]) -> Used:
+    """`use(path)` of the cached file `name`, which `make(path)` writes if it is absent or damaged.
 
-    Where the cache cannot be used, because it is read-only, full or not private, a temporary folder stands in.
+    A temporary folder stands in for a cache that is read-only, full, not private, or mounted without execution.
     """
     with contextlib.suppress(OSError):
-        place = folder() / "built"
-        place.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(place):
-            return _fetch_from(place, name, make)
-    place = Path(_spare().name)
-    place.mkdir(mode=0o700, exist_ok=True)  # A forked child may have removed it on its way out.
-    return _fetch_from(place, name, make)
+        return use(_fetch_from(private_folder(), name, make))
+    return use(_fetch_from(_spare(), name, make))
 
 
 def trim(place: Path, keep: Path) -> None:
-    """Remove the files used longest ago, until the rest fit the limit."""
+    """Remove what killed builds left, and then the files used longest ago, until the rest fit the limit."""
     with contextlib.suppress(OSError):  # Another process may be doing the same.
+        for scratch in place.glob("building-*"):
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.suppress(OSError):
         files = [(path.stat(), path) for path in place.iterdir() if path.is_file() and path.suffix != ".sha"]
         total = 0
         for status, path in sorted(files, key=lambda entry: -entry[0].st_mtime):

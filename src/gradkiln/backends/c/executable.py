@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.backends.c.processes import side_by_side
 from gradkiln.backends.c.render import HOST_FAILED, INTERRUPTED, Source, Table, host_calls
 from gradkiln.backends.c.runtime import HostFunction, Runtime, get_num_threads
-from gradkiln.backends.c.toolchain import Toolchain, side_by_side
+from gradkiln.backends.c.toolchain import Toolchain
 from gradkiln.backends.executable import Executable, allocate
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.pipeline import compile_body

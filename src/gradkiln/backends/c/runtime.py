@@ -52,7 +52,8 @@ _loaded: list[ctypes.CDLL] = []
 def _services(toolchain: Toolchain) -> ctypes.CDLL:
     """One pool serves the process, whichever compiler built it."""
     if not _loaded:
-        library = toolchain.load(services_source())
+        # Never unloaded, since its threads never end.
+        library = toolchain.build(services_source(), use=lambda path: ctypes.CDLL(str(path)))
         (ctypes.c_void_p * len(_PYTHON)).in_dll(library, "gk_python")[:] = [
             _address(getattr(ctypes.pythonapi, name)) for name in _PYTHON
         ]

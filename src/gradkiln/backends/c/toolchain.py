@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _ctypes
+import contextlib
 import ctypes
 import errno
 import functools
@@ -10,14 +12,13 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from gradkiln.backends.c import cache
+from gradkiln.backends.c import cache, processes
 from gradkiln.compiler.target import Target
 
 _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
@@ -48,22 +49,23 @@ class CompilerError(RuntimeError):
     """The C compiler failed, or did not finish."""
 
 
-def side_by_side(first: Callable[[], Any], *others: Callable[[], Any]) -> Any:
-    """Call them all at once, and give the first one's result."""
-    with ThreadPoolExecutor(max(len(others), 1)) as threads:
-        started = [threads.submit(function) for function in others]
-        result = first()
-        for future in started:
-            future.result()
-    return result
+def _time_limit() -> float:
+    chosen = os.environ.get("GRADKILN_COMPILE_TIMEOUT") or "600"
+    with contextlib.suppress(ValueError):
+        if float(chosen) > 0:
+            return float(chosen)
+    raise ValueError(f"GRADKILN_COMPILE_TIMEOUT: got {chosen!r}; give a positive number of seconds")
+
+
+def _unload(handle: int) -> None:
+    getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(handle)
 
 
 def _processor() -> str:
     """Tells apart the processors that may share a home folder."""
-    if sys.platform != "linux":
-        return f"{platform.machine()} {platform.node()}"
-    with open("/proc/cpuinfo", encoding="utf-8") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        return next(line for line in lines if line.startswith(("flags", "Features")))
+    return f"{platform.machine()} {platform.node()}"
 
 
 class Toolchain:
@@ -79,7 +81,7 @@ class Toolchain:
             path.with_name("empty.c").write_text("")
             path.write_text(self._run([*flags, *extra, "-dM", "-E", "empty.c"], path.parent), encoding="utf-8")
 
-        macros = set(cache.fetch(f"{self._identity}.macros", probe).read_text(encoding="utf-8").split())
+        macros = set(cache.fetch(f"{self._identity}.macros", probe, lambda path: path.read_text("utf-8")).split())
         self.vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
         self.registers = 32 if macros & {"__AVX512F__", "__aarch64__"} else 16
         flags += [f"-mprefer-vector-width={8 * self.vector_bytes}"] if "__AVX__" in macros else []
@@ -89,31 +91,29 @@ class Toolchain:
         return Target(self.vector_bytes, self.registers, threads)
 
     def _run(self, arguments: list[str], place: Path) -> str:
-        name = shlex.join(self.command)
-        limit = float(os.environ.get("GRADKILN_COMPILE_TIMEOUT", "600"))
+        name, limit = shlex.join(self.command), _time_limit()
+        # Its own temporary files go with `place`, and its messages are in the language that is searched below.
+        variables = {"TMPDIR": str(place), "ZIG_LOCAL_CACHE_DIR": str(place), "LC_ALL": "C"}
         try:
-            done = subprocess.run(
-                self.command + arguments,
-                cwd=place,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=limit,
-            )
-        except subprocess.TimeoutExpired:
+            status, output, errors = processes.run(self.command + arguments, place, variables, limit)
+        except TimeoutError:
             raise CompilerError(
                 f"jit: {name} did not finish in {limit:g} s; use gk.scan for long loops, "
                 "or raise GRADKILN_COMPILE_TIMEOUT"
             ) from None
-        if done.returncode and os.strerror(errno.ENOSPC) in done.stderr:
+        except OSError as error:
+            raise CompilerError(f"jit: {name} cannot be run ({error}); set CC to a working gcc or clang") from None
+        if status and any(text in errors for text in ("No space left", "NoSpaceLeft", "quota exceeded", "DiskQuota")):
             raise OSError(errno.ENOSPC, f"jit: no space left to compile in {place}; free some, or set GRADKILN_CACHE")
-        if done.returncode:
-            raise CompilerError(f"jit: {name} failed; set CC to a working gcc or clang. It said:\n{done.stderr[:3000]}")
-        return done.stdout
+        if status or ("-o" in arguments and not (place / arguments[arguments.index("-o") + 1]).is_file()):
+            raise CompilerError(
+                f"jit: {name} failed (status {status}); set CC to a working gcc or clang, and check GRADKILN_CFLAGS. "
+                f"It said:\n{errors[:3000]}"
+            )
+        return output
 
-    def build(self, *sources: str) -> Path:
-        """The shared library made of these C files, from the cache if it is there."""
+    def build(self, *sources: str, use: Callable[[Path], Any] = Path) -> Any:
+        """`use(path)` of the shared library made of these C files, from the cache if it is there."""
 
         def make(path: Path) -> None:
             flags, libraries = (
@@ -123,7 +123,7 @@ class Toolchain:
             for name, source in zip(files, sources):
                 path.with_name(name).write_text(source, encoding="utf-8")
             if len(files) > 1:
-                side_by_side(
+                processes.side_by_side(
                     *[
                         functools.partial(self._run, [*flags, "-c", name, "-o", f"{name}.o"], path.parent)
                         for name in files
@@ -132,10 +132,14 @@ class Toolchain:
                 files = [f"{name}.o" for name in files]
             self._run([*flags, "-shared", "-o", path.name, *files, *libraries], path.parent)
 
-        return cache.fetch(cache.digest(self._identity, *self.flags, *sources) + _SUFFIX, make)
+        return cache.fetch(cache.digest(self._identity, *self.flags, *sources) + _SUFFIX, make, use)
 
     def load(self, *sources: str, keep_gil: bool = False) -> ctypes.CDLL:
-        return (ctypes.PyDLL if keep_gil else ctypes.CDLL)(str(self.build(*sources)))
+        """The library, which stays loaded for as long as it or one of its functions is referred to."""
+        library = self.build(*sources, use=lambda path: (ctypes.PyDLL if keep_gil else ctypes.CDLL)(str(path)))
+        # A process can map only so many files.
+        weakref.finalize(library, _unload, library._handle).atexit = False
+        return library
 
 
 def find_toolchain() -> Toolchain | None:
