@@ -105,9 +105,14 @@ class _Fusion:
         if first.points != second.points or _operations(first) + _operations(second) > _LARGEST_KERNEL:
             return None
         # Joining small kernels saves little, so it must not make the first's other users wait for anything more.
-        if first.points < _SMALL and self.after[first] - {second}:
-            awaited = self.before[second] - self.before[first] - {first}
-            if any(self.position[other] >= 0 for other in awaited):
+        if first.points < _SMALL and (
+            self._would_delay(first, second) or (not flowing and self._would_delay(second, first))
+        ):
+            return None
+        # A sum down the rows would decide how threads divide the values that it sums.
+        if any(first.reduced) != any(second.reduced) and not (first.reduced[-1] or second.reduced[-1]):
+            rows, total = (second, first) if any(first.reduced) else (first, second)
+            if self.after[rows] - {total}:
                 return None
         axes = next(
             (found for found in _correspondences(first, second, flowing) if _is_legal(first, second, *found)), None
@@ -138,6 +143,10 @@ class _Fusion:
         self.before[kept], self.after[kept], self.position[kept] = before, after, position
         del self.position[dropped]
         return kept
+
+    def _would_delay(self, kernel: Statement, partner: Statement) -> bool:
+        awaited = self.before[partner] - self.before[kernel] - {kernel}
+        return bool(self.after[kernel] - {partner}) and any(self.position[other] >= 0 for other in awaited)
 
     def _join(self, first: Kernel, second: Kernel, kept: Kernel) -> None:
         stored = {store.access: store.value for store in first.stores}

@@ -133,6 +133,6 @@ def elementwise_order(shape: Shape, views: Sequence[View], lanes: int, wanted: i
         return total / length * passes + COPY_COST * (later + sum(view.own_size for view in copied))
 
     if len(order) > 1 and total > 2 * lanes:
-        best = min(([axis for axis in order if axis != inner] + [inner] for inner in order), key=cost)
+        best = min([axes, *([axis for axis in order if axis != inner] + [inner] for inner in order)], key=cost)
         order = best if 1.5 * cost(best) < cost(order) else order
     return [axis for axis in range(len(shape)) if axis not in axes] + order

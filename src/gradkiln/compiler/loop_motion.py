@@ -143,21 +143,21 @@ def _sink(loop: Scan, operands: list[Node]) -> list[Node]:
                 terms.append(term)
         if carry in terms and uses[carry] == 1:
             totals[position] = terms
-    products = [term for terms in totals.values() for term in terms if is_sunk_product(term)]
-    stacked = {operand for term in products for operand in term.inputs}
+    has_products = any(is_sunk_product(term) for terms in totals.values() for term in terms)
+
+    def is_sunk_sum(term: Node) -> bool:
+        """A bias's gradient goes along with the weights', which leaves the loop's rows independent."""
+        if not has_products or term.primitive is not SUM or term not in varying:
+            return False
+        return math.prod(term.inputs[0].shape) * loop.length <= _STACK_LIMIT
+
     sunk: dict[int, list[Node]] = {}
     for position, terms in totals.items():
-        # A sum of something that is stacked anyway, such as a bias's gradient, goes along at no cost.
-        moved = [
-            term for term in terms if term in products or (term.primitive is SUM and stacked.intersection(term.inputs))
-        ]
-        if moved:
+        if moved := [term for term in terms if is_sunk_product(term) or is_sunk_sum(term)]:
             first, *others = (term for term in terms if term not in moved)
             sunk[position], outputs[position] = moved, sum(others, first)
-    for term in products:
-        outputs += [
-            operand for operand in dict.fromkeys(term.inputs) if operand not in slices + outputs[loop.carries :]
-        ]
+    stacked = dict.fromkeys(operand for terms in sunk.values() for term in terms for operand in term.inputs)
+    outputs += [operand for operand in stacked if operand not in slices + outputs[loop.carries :]]
     results = replace(loop, body=Body(body.inputs, outputs, body.effects))(*operands)
     stacks = dict(zip(outputs[loop.carries :], results[loop.carries :])) | dict(zip(slices, loop.split(operands)[2]))
     for position, terms in sunk.items():

@@ -75,6 +75,14 @@ class _Lowering(Builder):
         self.failures.append(node)
         return len(self.failures)
 
+    def _likely_view(self, node: Node) -> View | None:
+        """The node's view, or if it is elementwise and not lowered yet, that of the operand it will follow."""
+        for _ in range(4):
+            if node in self.views or node.primitive.code is None:
+                break
+            node = max(node.inputs, key=lambda operand: math.prod(operand.shape))
+        return self.views.get(node)
+
     def wanted_axis(self, node: Node) -> int | None:
         """The axis that the node's elementwise users, or its being an output, would like innermost."""
         pending = [(node, tuple(range(node.ndim)))]
@@ -84,7 +92,7 @@ class _Lowering(Builder):
                     return next((axis for axis, size in zip(axes[::-1], current.shape[::-1]) if size > 1), None)
                 if user.primitive is TRANSPOSE:
                     pending.append((user, tuple(axes[axis] for axis in user.params["order"])))
-                elif user.primitive is SUM:
+                elif user.primitive is SUM and sum(size > 1 for size in user.shape) > 1:
                     pending.append((user, without(axes, user.params["axes"])))
                 elif user.primitive is SLICE:
                     pending.append((user, axes))
@@ -94,7 +102,7 @@ class _Lowering(Builder):
                     long = iter(axis for axis, size in zip(axes, current.shape) if size > 1)
                     pending.append((user, tuple(next(long) if size > 1 else 0 for size in user.shape)))
                 elif user.primitive.code is not None and user.shape == current.shape:
-                    for view in map(self.views.get, user.inputs):
+                    for view in map(self._likely_view, user.inputs):
                         if (
                             view is not None
                             and view.shape == user.shape

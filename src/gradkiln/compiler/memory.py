@@ -6,9 +6,11 @@ import bisect
 import heapq
 import itertools
 
-from gradkiln.compiler.program import Buffer, Loop, Parallel, Program, Statement, buffers_of
+from gradkiln.compiler.program import Buffer, Loop, Parallel, Program, Statement, buffers_of, walk
 
 ALIGNMENT = 64
+_UNSHARED_BYTES = 1 << 24
+"""Up to this much, arrays that threads divide keep memory of their own: reusing it would move it between cores."""
 
 
 def _lifetimes(program: Program) -> dict[Buffer, list[int]]:
@@ -64,5 +66,15 @@ def _place(spans: dict[Buffer, list[int]]) -> int:
 
 def plan_memory(program: Program) -> None:
     spans = _lifetimes(program)
+    groups = [statement for statement in walk(program.statements) if isinstance(statement, Parallel)]
+    shared = {
+        buffer
+        for statement in walk(groups)
+        for buffer in buffers_of(statement)
+        if buffer in spans and not buffer.private
+    }
+    if program.target.threads > 1 and sum(buffer.size * buffer.dtype.itemsize for buffer in shared) <= _UNSHARED_BYTES:
+        end = max((death for _, death in spans.values()), default=0)
+        spans.update({buffer: [0, end] for buffer in shared})
     program.shared_bytes = _place({buffer: span for buffer, span in spans.items() if not buffer.private})
     program.private_bytes = _place({buffer: span for buffer, span in spans.items() if buffer.private})

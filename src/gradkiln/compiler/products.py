@@ -57,6 +57,7 @@ def _plans(
     own = [label for label in result if label not in scalars.labels and sizes[label] > 1]
     rows = [label for label in result if label not in vectors.labels and sizes[label] > 1]
     row_count = _contiguous_run(scalars, rows, sizes, scalars.stride(rows[-1])) if rows else 1
+    summed = vectors.by_memory([label for label in sizes if label not in result and sizes[label] > 1])
     plans = []
     for packed in (False, True):
         columns = sorted(own, key=lambda label: label == wanted) if packed else vectors.by_memory(own)
@@ -73,8 +74,9 @@ def _plans(
                 vectors.view
             )
             beyond_cache = vectors.view.size * dtype.itemsize > 1 << 19
-            cost += COPY_COST * vectors.view.size * (1 + 2 * beyond_cache if repeated else 0.02)
-        elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in sizes if label not in result):
+            computed = vectors.view.buffer.kind == "temporary"  # And so perhaps in another core's cache.
+            cost += COPY_COST * vectors.view.size * (1 + 2 * beyond_cache + computed if repeated else 0.02)
+        elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in summed[-1:]):
             cost *= 1.07
         elements = math.prod(sizes[label] for label in result)
         if wanted is not None and columns[-1] != wanted:

@@ -13,11 +13,12 @@ from typing import Any
 from gradkiln.compiler.simplify import transform
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.body import Body, reapply
-from gradkiln.core.node import Node
+from gradkiln.core.node import RESULT, Node
 from gradkiln.core.shapes import kept_shape, without
 from gradkiln.primitives import arithmetic
 from gradkiln.primitives.contraction import CONTRACT, Labels, contract, label_roles, label_sizes
-from gradkiln.primitives.movement import slice_axis, take_slice, transpose
+from gradkiln.primitives.loops import SCAN
+from gradkiln.primitives.movement import move_axis, slice_axis, take_slice, transpose
 from gradkiln.primitives.reductions import MAX, MIN, SUM, reduce_sum
 
 _COMBINE = {SUM: arithmetic.add, MAX: arithmetic.maximum, MIN: arithmetic.minimum}
@@ -31,6 +32,8 @@ def split_reductions(body: Body) -> Body:
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         if node.primitive is CONTRACT:
             return _product(inputs[0], inputs[1], node.params["labels"], node)
+        if node.primitive is SUM and _is_stack(inputs[0]) and node.params["axes"][:2] == (0, 1):
+            return _sum(move_axis(inputs[0], 1, 0), node.params["axes"])
         if node.primitive is SUM:
             return _sum(inputs[0], node.params["axes"])
         if node.primitive in _COMBINE and math.prod(inputs[0].shape[axis] for axis in node.params["axes"]) <= 9:
@@ -38,6 +41,12 @@ def split_reductions(body: Body) -> Body:
         return reapply(node, inputs)
 
     return transform(body, rule)
+
+
+def _is_stack(x: Node) -> bool:
+    """Whether `x` is a scan's stacked output, of shape (steps, rows, ...)."""
+    call = x.inputs[0] if x.value is None and x.primitive is RESULT else None
+    return call is not None and call.primitive is SCAN and x.params["index"] >= call.params["carries"] and x.ndim > 2
 
 
 def _unroll(combine: Any, x: Node, axes: tuple[int, ...]) -> Node:
@@ -129,13 +138,18 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     ):
         return _as_elementwise(left, right, labels, sizes, summed)
     label = next(label for label in summed if sizes[label] > 1)
+    # Threads divide the leading axis, or a loop's rows. A narrow result is small enough to cut up just in case.
+    rows_of_loops = [
+        group[1] for operand, group in zip((left, right), labels) if _is_stack(operand) and group[1] in summed
+    ]
+    leads = label == labels[0][0] == labels[1][0] or bool(rows_of_loops) or min(row_count, column_count) < 2 * NARROW
+    label = rows_of_loops[0] if rows_of_loops else label
     size = sizes[label]
     if length > _LONGEST_PRODUCT and size * 256 < length:
         label = max(summed, key=sizes.__getitem__)
         size = sizes[label]
     # The parts must be small beside the operands, or adding them up would cost more than it saves.
     room = (math.prod(left.shape) + math.prod(right.shape)) // (4 * math.prod(node.shape))
-    leads = label == labels[0][0] == labels[1][0]
     block = size // _parts(size, min(32, length // 64, room) if leads else 1)
     if length // size * block > _LONGEST_PRODUCT:
         block = _block_size(size, max(1, _LONGEST_PRODUCT * size // length))

@@ -12,7 +12,21 @@ from dataclasses import dataclass, field, replace
 
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.dependencies import predecessors, writes_state
-from gradkiln.compiler.program import Access, Buffer, Counter, Kernel, Loop, Parallel, Product, Program, Statement, walk
+from gradkiln.compiler.ownership import Periods, best_axes, expose_owned_axes, periods
+from gradkiln.compiler.program import (
+    Access,
+    Buffer,
+    Counter,
+    Depth,
+    Kernel,
+    Loop,
+    Parallel,
+    Product,
+    Program,
+    Statement,
+    buffers_of,
+    walk,
+)
 from gradkiln.compiler.target import Target
 from gradkiln.compiler.tiling import vector_axis
 
@@ -21,28 +35,6 @@ _WORTH_THREADS = 30_000
 _WORTH_STARTING = 1_500
 _TASK_BYTES = 1 << 19
 _LOOKAHEAD = 400
-
-Periods = dict[Buffer, int | None]
-"""For a buffer that a group divides: task boundaries repeat after this many elements. None if it is not divided."""
-
-
-def _period(kernel: Kernel, access: Access, axis: int, indirect: bool) -> int | None:
-    """The period with which the buffer divides into one slab for each position along `axis`, if it does."""
-    unit = access.strides[axis]
-    if unit <= 0 or indirect:
-        return None
-    period = unit * kernel.sizes[axis]
-    others = [(size, stride) for other, (size, stride) in enumerate(zip(kernel.sizes, access.strides)) if other != axis]
-    others += [(counter.count, step) for counter, step in access.steps]
-    if isinstance(kernel, Product):
-        others += [(depth.size, depth.left) for depth in kernel.depth if access is kernel.left]
-        others += [(depth.size, depth.right) for depth in kernel.depth if access is kernel.right]
-    reaches = [(size - 1) * stride for size, stride in others if stride % period]
-    start = access.offset % period
-    inside = (
-        start + sum(min(reach, 0) for reach in reaches) >= 0 and start + sum(max(reach, 0) for reach in reaches) < unit
-    )
-    return period if inside else None
 
 
 def _smallest_share(kernel: Kernel, axis: int, target: Target) -> int:
@@ -58,6 +50,7 @@ def _smallest_share(kernel: Kernel, axis: int, target: Target) -> int:
 @dataclass
 class _Group:
     target: Target
+    owners: Periods  # How earlier groups, and loops still to come, divide their arrays.
     units: int = 0  # Every divided axis is a multiple of this.
     most_tasks: int = 1 << 30
     members: dict[Statement, None] = field(default_factory=dict)
@@ -80,7 +73,9 @@ class _Group:
             if len(parts) == 1
             else replace(self, axes=dict(self.axes), written=dict(self.written), read=dict(self.read))
         )
-        if not all(trial._admit_kernel(part) for part in parts if isinstance(part, Kernel)):
+        if not all(
+            trial._admit_kernel(part, in_loop=part is not statement) for part in parts if isinstance(part, Kernel)
+        ):
             return False
         vars(self).update(vars(trial))
         self.members[statement] = None
@@ -88,14 +83,20 @@ class _Group:
         self.cycles += cycles(statement)
         return True
 
-    def _admit_kernel(self, kernel: Kernel) -> bool:
+    def _admit_kernel(self, kernel: Kernel, in_loop: bool) -> bool:
         if kernel.ordered:
             return False
-        indirect = {load.access for load in kernel.loads() if load.operands}
-        for axis, size in enumerate(kernel.sizes):
+        owners = {
+            access.buffer: self.written.get(access.buffer) or self.owners.get(access.buffer)
+            for access in kernel.reads() + kernel.writes()
+        }
+        owners = {buffer: period for buffer, period in owners.items() if period}
+        expose_owned_axes(kernel, owners)
+        for axis in best_axes(kernel, owners, in_loop):
+            size = kernel.sizes[axis]
             units = math.gcd(self.units, size)
             most_tasks = min(self.most_tasks, size // _smallest_share(kernel, axis, self.target))
-            if kernel.reduced[axis] or min(units, most_tasks) < max(2, min(self.target.threads, self.units or size, 8)):
+            if min(units, most_tasks) < max(2, min(self.target.threads, self.units or size, 8)):
                 continue
             if (
                 min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks())
@@ -103,8 +104,7 @@ class _Group:
                 and cycles(kernel) < self.cycles / 8
             ):
                 continue  # A small kernel is not worth making every task too large for the cache.
-            writes = [(access.buffer, _period(kernel, access, axis, False)) for access in kernel.writes()]
-            reads = [(access.buffer, _period(kernel, access, axis, access in indirect)) for access in kernel.reads()]
+            writes, reads = periods(kernel, kernel.writes(), axis), periods(kernel, kernel.reads(), axis)
             own = dict(writes)
             if all(
                 period and period == own[buffer] == self.written.get(buffer, period) == self.read.get(buffer, period)
@@ -161,9 +161,14 @@ class _Group:
         private = {
             buffer: replace(buffer, size=buffer.size // self.units * max(share, rest), private=True)
             for buffer, period in self.written.items()
-            if buffer.kind == "temporary" and period == buffer.size and inside[buffer] == uses[buffer]
+            if buffer.kind == "temporary" and period and buffer.size % period == 0 and inside[buffer] == uses[buffer]
         }
         counter = Counter(count)
+
+        def shrunk(buffer: Buffer, distance: int) -> int:
+            """A private buffer keeps only one task's slabs of each period."""
+            whole_periods = buffer in private and distance % (self.written[buffer] or 1) == 0
+            return distance // self.units * max(share, rest) if whole_periods else distance
 
         def part(statement: Statement, first: int | None, units: int) -> Statement:
             if isinstance(statement, Loop):
@@ -175,11 +180,19 @@ class _Group:
             def move(access: Access) -> Access:
                 step = access.strides[axis] * scale
                 if access.buffer in private:
-                    return access._replace(buffer=private[access.buffer])
+                    strides = tuple(shrunk(access.buffer, stride) for stride in access.strides)
+                    steps = tuple((loop, shrunk(access.buffer, step)) for loop, step in access.steps)
+                    within = access.offset % (self.written[access.buffer] or 1)
+                    return Access(
+                        private[access.buffer], shrunk(access.buffer, access.offset - within) + within, strides, steps
+                    )
                 if first is not None:
                     return access._replace(offset=access.offset + first * step)
                 return access._replace(steps=(*access.steps, (counter, units * step))) if step else access
 
+            if isinstance(kernel, Product):
+                left, right = kernel.left.buffer, kernel.right.buffer
+                kernel.depth = tuple(Depth(size, shrunk(left, a), shrunk(right, b)) for size, a, b in kernel.depth)
             kernel.rewrite_accesses(move)
             kernel.sizes = kernel.sizes[:axis] + (units * scale,) + kernel.sizes[axis + 1 :]
             return kernel
@@ -193,6 +206,64 @@ def divide_into_tasks(program: Program) -> None:
         access.buffer for statement in walk(program.statements) for access in statement.reads() + statement.writes()
     )
     _divide(program.statements, program.target, uses)
+    if program.target.threads > 1:
+        _repeat_packing(program.statements, program.target)
+
+
+def _is_packing(statement: Statement) -> bool:
+    """Whether it only copies an input of modest size into a layout of its own."""
+    if type(statement) is not Kernel or len(statement.expressions) != 1 or len(statement.stores) != 1:
+        return False
+    source, copy = statement.expressions[0].access, statement.stores[0].access.buffer
+    modest = (
+        copy.kind == "temporary" and copy.size * copy.dtype.itemsize <= _TASK_BYTES and 2 * statement.points > copy.size
+    )
+    return source is not None and source.buffer.kind == "slot" and modest and not copy.write_once
+
+
+def _repeat_packing(block: list[Statement], target: Target) -> None:
+    """Let each task make its own packed copies: that is quicker than fetching them from another core."""
+    users: dict[Buffer, list[int]] = {}
+    first_write: dict[Buffer, int] = {}
+    for position, statement in enumerate(block):
+        for buffer in {buffer for inner in walk([statement]) for buffer in buffers_of(inner)}:
+            users.setdefault(buffer, []).append(position)
+        for access in (access for inner in walk([statement]) for access in inner.writes()):
+            first_write.setdefault(access.buffer, position)
+    moved = set()
+    for statement in filter(_is_packing, block):
+        copy, source = statement.writes()[0].buffer, statement.reads()[0].buffer
+        group = block[users[copy][-1]]
+        if (
+            len(users[copy]) != 2
+            or not isinstance(group, Parallel)
+            or first_write.get(source, len(block)) <= users[copy][-1]
+        ):
+            continue
+        if group.counter.count > 2 * target.threads:
+            continue
+        parts = list(walk([group]))
+        undivided = not any(
+            counter is group.counter
+            for part in parts
+            for access in part.reads()
+            if access.buffer is copy
+            for counter, _ in access.steps
+        )
+        if (
+            undivided
+            and all(access.buffer is not copy for part in parts for access in part.writes())
+            and 32 * cycles(statement) < sum(map(cycles, group.body))
+        ):
+            assert isinstance(statement, Kernel)
+            copy.private = True
+            moved.add(statement)
+            for body in filter(None, group.blocks()):
+                first = next(
+                    place for place, inner in enumerate(body) if any(copy in buffers_of(part) for part in walk([inner]))
+                )
+                body.insert(first, statement.copy())
+    block[:] = [statement for statement in block if statement not in moved]
 
 
 def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None:
@@ -200,6 +271,11 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
     if sum(costs.values()) < _WORTH_THREADS:
         return
     before = predecessors(block)
+    # A loop can be divided in one way only, by its rows, so everything around it follows that.
+    owners: Periods = {}
+    for statement in block:
+        if isinstance(statement, Loop) and (trial := _Group(target, {})).admit(statement):
+            owners.update(trial.read | trial.written)
     done: set[Statement] = set()
     waiting, block[:] = block[::-1], []
 
@@ -212,10 +288,10 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
         window, waiting[-_LOOKAHEAD:] = waiting[-_LOOKAHEAD:][::-1], []
         # Small statements that are ready go first, as every task may need their results.
         for statement in window:
-            if costs[statement] < _WORTH_STARTING and before[statement] <= done:
+            if (costs[statement] < _WORTH_STARTING or _is_packing(statement)) and before[statement] <= done:
                 emit(statement)
                 done.add(statement)
-        group = _Group(target)
+        group = _Group(target, owners)
         for statement in window:
             if statement in done or not all(other in done or other in group.members for other in before[statement]):
                 continue
@@ -224,5 +300,6 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
                 done.add(statement)
         if group.members:
             block += group.build(uses)
+            owners.update(group.written if isinstance(block[-1], Parallel) else {})
             done.update(group.members)
         waiting += [statement for statement in reversed(window) if statement not in done]

@@ -11,8 +11,9 @@ from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tili
 from gradkiln.compiler.target import Target
 from gradkiln.core.dtypes import DType
 
-_PANEL_LINES = 320
-"""Cache lines that a panel of the right operand may take, so that it stays in the first-level cache."""
+_BLOCK_DEPTH = 272
+"""The most terms added in one pass, so that a panel stays in the first-level cache. It sets the order of the additions,
+so it must not depend on the tile, which depends on the threads."""
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -92,8 +93,7 @@ def _tile(product: Product, target: Target, threaded: bool) -> None:
     row_count, outer = product.sizes[-2], product.depth[0]
     _, height, width = register_tile(row_count, vectors, target)
     inner_length = product.length // outer.size
-    panel_lines = -(-width * target.vector_bytes // 64)
-    passes = -(-outer.size // max(1, max(_PANEL_LINES // panel_lines, 160) // inner_length))
+    passes = -(-outer.size // max(1, _BLOCK_DEPTH // inner_length))
     block_depth = -(-outer.size // passes)
     panel_terms = block_depth * inner_length
     crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)

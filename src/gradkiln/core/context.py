@@ -24,6 +24,7 @@ class Context(threading.local):
         self.depth = 0  # How many derivative transforms are running.
         self.detaching = False  # Under `no_grad`, which a graph without values has to spell out.
         self.effects: list[Node] | None = None  # The ordered roots of the graph being traced, if any.
+        self.room = sys.maxsize  # How many more nodes the graph being traced may have.
         self.scope: Any = None  # The innermost `array.scope.Scope`.
         self.origin: Node | None = None  # The node that a rule is rewriting; new nodes take its source line.
         self.observer: Callable[[Node, tuple[Node, ...]], None] | None = None  # Sees each new node and its inputs.

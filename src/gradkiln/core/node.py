@@ -18,6 +18,7 @@ from gradkiln.core.shapes import Shape
 Params = dict[str, Any]
 Type = tuple[Shape, DType]
 
+MAXIMUM_OPERATIONS = 200_000
 NO_PARAMS: Params = {}
 next_serial = itertools.count().__next__
 _ndarray = np.ndarray
@@ -226,6 +227,12 @@ def _failed(primitive: Primitive, inputs: tuple[Node, ...], params: Params, erro
 
 def apply_symbolic(primitive: Primitive, inputs: tuple[Node, ...], params: Params = NO_PARAMS) -> Node:
     """A node without a value, whether or not its inputs have one."""
+    context.room -= 1
+    if context.room < 0:
+        raise ValueError(
+            f"jit: the function has more than {MAXIMUM_OPERATIONS:,} operations, which is the limit. A Python loop is "
+            "unrolled when it is traced: write it with gk.scan, gk.fori_loop or gk.vmap"
+        )
     if context.detaching:
         inputs = tuple(map(stop_gradient, inputs))
     inferred = primitive.infer(*inputs, **params)

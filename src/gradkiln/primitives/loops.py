@@ -59,6 +59,20 @@ class Scan:
         return apply_many(SCAN, operands, self.params)
 
 
+def with_views_outside(loop: Scan, constants: Sequence[Node]) -> tuple[Scan, list[Node]]:
+    """The loop with views of its constants as further constants, so that their cotangents are undone only once."""
+    body, own = loop.body, loop.body.inputs[: loop.constants]
+    fixed = dict.fromkeys(own)
+    for node in body.steps:
+        if (node.primitive is SLICE or node.primitive.rearranges) and node.inputs[0] in fixed:
+            fixed[node] = None
+    views = list(fixed)[len(own) :]
+    if not views:
+        return loop, list(constants)
+    moved = cut([*fixed, *body.inputs[loop.constants :]], body.outputs, body.effects)
+    return replace(loop, body=moved, constants=len(fixed)), [*constants, *Body(own, views)(*constants)]
+
+
 def _infer_scan(*operands: Node, **params: Any) -> list[Type]:
     loop = Scan.of(**params)
     constants, carries, slices = loop.split(loop.body.input_types)

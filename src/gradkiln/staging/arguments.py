@@ -21,6 +21,20 @@ def is_opaque(value: Any) -> bool:
     return isinstance(value, Stateful)
 
 
+def flatten_call(positional: Any, keywords: dict[str, Any]) -> tuple[list[Any], Any, list[Any]]:
+    """The leaves, the structure, and the lists and dicts among the arguments."""
+    containers = []
+
+    def visit(value: Any) -> bool:
+        if isinstance(value, Stateful):
+            return True
+        if isinstance(value, list | dict) and value is not keywords and value is not positional:
+            containers.append(value)
+        return False
+
+    return (*tree.flatten((positional, keywords), visit), containers)
+
+
 class Arguments:
     """One call's arguments. Calls with equal `key` can share a trace.
 
@@ -34,14 +48,15 @@ class Arguments:
         self.is_flat = not keywords and all(
             isinstance(value, np.ndarray | Tensor | float | int | str | Stateful | None) for value in positional
         )
-        self.structure: Any
-        self.leaves, self.structure = (
-            (list(positional), None) if self.is_flat else tree.flatten((positional, keywords), is_opaque)
+        self.leaves, self.structure, self.containers = (
+            (list(positional), None, []) if self.is_flat else flatten_call(positional, keywords)
         )
         self.nodes: list[Node] = []
         self.inputs: dict[int, int] = {}  # From a leaf's position to its node's.
         self.gradients: dict[int, int] = {}
         described = [self._describe(position, leaf, pinned) for position, leaf in enumerate(self.leaves)]
+        # Equal structures may list a dict's keys in different orders, which the function can see.
+        described += [tuple(holder) for holder in (keywords, *self.containers) if holder and isinstance(holder, dict)]
         self.key = (self.structure, context.recording, context.depth, context.detaching, context.observer, *described)
         try:
             hash(self.key)

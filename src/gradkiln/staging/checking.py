@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.stateful import Stateful
-from gradkiln.array.tensor import Tensor
 from gradkiln.core.body import Body
 from gradkiln.core.context import describe_source
 from gradkiln.core.node import Node, bodies_of
@@ -19,17 +17,15 @@ from gradkiln.staging.trace import Trace, trace_call
 _ADVICE = "pass the value as an argument, keep it in a tensor or on a module, or move that line out of the function"
 
 
-def _contents(value: Any) -> tuple[Any, ...]:
-    """The value and what it directly holds."""
-    if isinstance(value, dict):
-        return (value, *value.items())
-    if isinstance(value, list | set):
-        return (value, *value)
-    if isinstance(value, np.ndarray):
-        return value, value.tobytes()
-    if isinstance(value, Tensor | Stateful | type) or callable(value):
-        return (value,)
-    return (value, *getattr(value, "__dict__", {}).items())
+def _contents(value: Any) -> Any:
+    """The value, or for the kinds that a trace does not watch, what it holds."""
+    return (
+        frozenset(value)
+        if isinstance(value, set)
+        else value.tobytes()
+        if isinstance(value, np.ndarray | np.generic)
+        else value
+    )
 
 
 def trace_checked(function: Callable[..., Any], arguments: Arguments) -> Trace:
@@ -37,12 +33,21 @@ def trace_checked(function: Callable[..., Any], arguments: Arguments) -> Trace:
     variables = variables_of(function)
     before = [_contents(variable.value) for variable in variables]
     trace = trace_call(function, arguments)
-    for variable, contents in zip(variables, before):
-        if not is_same(_contents(variable.get()), contents):
-            raise RuntimeError(
-                f"jit: the function changes {variable.name!r}, which only happens while tracing; {_ADVICE}"
-            )
+    changed = [own.name for own, contents in zip(variables, before) if not is_same(_contents(own.get()), contents)]
+    for name in changed + trace.side_effects:
+        raise RuntimeError(f"jit: the function changes {name!r}, which only happens while tracing; {_ADVICE}")
     return trace
+
+
+def _python_values(trace: Trace) -> tuple[Any, ...]:
+    """What the compiled call returns or assigns without computing it."""
+    templates = [trace.returned, *(template for *_, template in trace.stores)]
+    return tuple(
+        # An object that the function makes is another one on each trace.
+        _contents(leaf) if isinstance(leaf, int | float | str | bytes | set | np.ndarray | np.generic) else type(leaf)
+        for template in templates
+        for leaf in template.leaves
+    )
 
 
 def _first_difference(old: Body, new: Body) -> Node | None:
@@ -86,7 +91,7 @@ def compare(old: Trace, new: Trace) -> None:
     if node is None and (
         (len(old.body.steps), len(old.body.outputs)) == (len(new.body.steps), len(new.body.outputs))
         and is_same(tuple(tensors), tuple(state.tensor for state in new.state))
-        and is_same(tuple(old.returned.leaves), tuple(new.returned.leaves))
+        and is_same(_python_values(old), _python_values(new))
     ):
         return
     place = f"at {describe_source(node.source)}" if node is not None and node.source else "in the function"

@@ -30,7 +30,8 @@ def fast_call(specialization: Specialization, arguments: Arguments, otherwise: E
     if (
         not arguments.is_flat
         or specialization.differentiable
-        or trace.stores
+        # An assignment of a constant, as by `train()`, still stands for as long as the epoch does.
+        or any(template.results or not template.structure.is_leaf() for *_, template in trace.stores)
         or trace.argument_writes
         or trace.argument_gradients
         or arguments.gradients

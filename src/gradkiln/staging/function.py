@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _KEPT_VERSIONS = 64
 _WARN_AT_COMPILES = 16
+_ATTEMPTS = 100
 
 
 class Compiled:
@@ -55,6 +56,10 @@ class Compiled:
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._dispatch(arguments, keywords)
 
+    def __getattr__(self, name: str) -> Any:
+        advice = "; the module or function that was compiled is `.function`"
+        raise AttributeError(f"a compiled function has no attribute {name!r}{advice}")
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -70,7 +75,7 @@ class Compiled:
         arguments = Arguments(positional, keywords)
         if context.depth and any(map(is_opaque, arguments.leaves)):
             return self._inline(positional, keywords)  # A transform passes a new copy of a module each time.
-        while True:
+        for _ in range(_ATTEMPTS):  # Two are enough, unless another thread changes what the function reads.
             for key, version in self._versions:
                 own = self._arguments_for(version, arguments)
                 if key != own.key:
@@ -85,6 +90,10 @@ class Compiled:
                         type(self).__call__ = staticmethod(entry)  # type: ignore[method-assign]
                     return result
             self._compile(arguments)
+        raise RuntimeError(
+            f"jit: {self._versions[0][1].what_changed()} changes while the function is being compiled, every time; "
+            "pass it as an argument"
+        )
 
     def _inline(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Inside another trace the function is simply part of it."""
@@ -109,6 +118,8 @@ class Compiled:
                 own = self._arguments_for(version, arguments)
                 if key == own.key and version.holds(own):
                     return version
+            similar = [version for key, version in self._versions if key == arguments.key]
+            changed = similar[0].what_changed() if similar else "a shape, a type or a constant among its arguments"
             trace = (trace_checked if self._check else trace_call)(self.function, arguments)
             assert trace.arguments is not None
             key, version = trace.arguments.key, Specialization(trace)
@@ -116,9 +127,9 @@ class Compiled:
             self.compile_count += 1
         if self.compile_count == _WARN_AT_COMPILES:
             warnings.warn(
-                f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times. "
-                "Each new shape, integer argument, rebound variable or changed attribute compiles again: pad to a "
-                "few shapes, and pass what changes as a float or an array",
+                f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times, now "
+                f"because {changed} changed. Pad to a few shapes, pass what changes as a float or an array, and keep "
+                "a module's state in tensors or tuples of tensors",
                 stacklevel=4,
             )
         return version
@@ -179,12 +190,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)  # The thread that held it does not exist in the child.
 
 
-def jit(function: Callable[..., Any] | None = None, *, check: bool = False) -> Any:
+def jit(function: Callable[..., Any] | None = None, *, check: bool = False, **others: Any) -> Any:
     """Compile a function, with the parameters, gradients and optimiser state that it touches, to one native call.
 
     Arrays, tensors and floats are run-time inputs; integers, bools and strings are constants. With `check`, every
     call is traced again and raises if a value or side effect was frozen into the compiled code.
     """
+    if others:
+        raise TypeError(
+            f"jit: got {', '.join(others)}, but `check` is the only option. Integers, bools and strings are always "
+            "static, and state is updated in place without donating it"
+        )
     if function is None:
         return functools.partial(jit, check=check)
     if not callable(function):

@@ -80,14 +80,16 @@ def _callees(value: Any) -> Iterator[Any]:
         yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, Stateful):
         yield getattr(type(value), "forward", None)
+    elif callable(value) and isinstance(type(value).__call__, types.FunctionType) and not hasattr(value, "__wrapped__"):
+        yield type(value).__call__
     elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
         yield value.__wrapped__
 
 
-def variables_of(function: Callable[..., Any]) -> list[Variable]:
-    """The variables of `function`, and of the user's functions that it reaches through them, as they are now."""
+def variables_of(function: Callable[..., Any], *called: Any) -> list[Variable]:
+    """The variables of `function`, and of the user's functions among them or among `called`, as they are now."""
     found: dict[tuple[int, str], Variable] = {}
-    pending: list[Any] = [function]
+    pending: list[Any] = [*called, function]
     seen: set[int] = set()
     while pending:
         current = pending.pop()

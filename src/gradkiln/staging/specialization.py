@@ -10,7 +10,7 @@ import numpy as np
 from gradkiln.array.autograd import SPENT
 from gradkiln.array.cell import EPOCH, Cell, Turn, advance_epoch
 from gradkiln.array.scope import ABSENT, attributes
-from gradkiln.array.tensor import Tensor, assign, is_leaf, read, rebind, wrap
+from gradkiln.array.tensor import Tensor, assign, is_data, is_leaf, mutate, read, rebind, wrap
 from gradkiln.backends.executable import allocate, contiguous
 from gradkiln.backends.selection import compile_function, make_executable
 from gradkiln.core.body import Body
@@ -20,7 +20,8 @@ from gradkiln.core.traversal import ordered
 from gradkiln.primitives.calls import CALL, Runner
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.guards import attribute, is_same
-from gradkiln.staging.trace import State, Trace, aliased_tensors, stays_a_parameter
+from gradkiln.staging.side_effects import entries, refill
+from gradkiln.staging.trace import State, Template, Trace, aliased_tensors, stays_a_parameter, view_kind
 
 STALE: Any = object()
 """What `run` returns when the trace's assumptions no longer hold."""
@@ -80,6 +81,7 @@ class Specialization:
             if position not in trace.arguments.inputs
         }
         self.pinned = trace.arguments.pinned
+        self.example = trace.arguments.blank()
         trace.arguments = None
 
     def variables_hold(self) -> bool:
@@ -104,9 +106,20 @@ class Specialization:
 
     def holds(self, arguments: Arguments) -> bool:
         tensors = [state.fetch() for state in self.trace.state]
-        return (
-            self.variables_hold() and self._state_holds(tensors) and not aliased_tensors(self.trace, arguments, tensors)
-        )
+        return self.variables_hold() and self._state_holds(tensors) and self._arguments_hold(arguments, tensors)
+
+    def _arguments_hold(self, arguments: Arguments, tensors: list[Tensor]) -> bool:
+        return all(
+            view_kind(arguments.leaves[position]) == kind for position, kind in self.trace.argument_views.items()
+        ) and not aliased_tensors(self.trace, arguments, tensors)
+
+    def what_changed(self) -> str:
+        """Why this version does not serve a call with the same kinds of arguments."""
+        names = [f"the variable {own.name!r}" for own in self.trace.variables if not is_same(own.get(), own.value)]
+        places = [entry[:2] for entry in self.trace.attributes if not is_same(attribute(*entry[:2]), entry[2])]
+        places += [(state.owner, state.name) for state in self.trace.state if not _matches(state, state.fetch())]
+        names += [f"{type(owner).__name__}.{name}" for owner, name in places if owner is not None]
+        return names[0] if names else "the shape or gradient of a tensor that it uses"
 
     def _turns_for(self, tensors: list[Any]) -> list[Turn]:
         """The locks of the cells. The arena is safe too, since the first of them is taken on every call."""
@@ -136,8 +149,10 @@ class Specialization:
         ready = epoch == self.epoch[0]
         if not ready and not self._state_holds(tensors):
             return STALE
-        if (arguments.tensors() or not ready) and aliased_tensors(trace, arguments, tensors):
+        if (arguments.tensors() or trace.argument_views or not ready) and not self._arguments_hold(arguments, tensors):
             return STALE
+        for position in trace.argument_writes:
+            _check_writable(arguments, position)
         if executable.is_running:
             raise RuntimeError("jit: a host callback called the compiled function that it belongs to; call another")
         self.epoch[0] = -1
@@ -209,19 +224,46 @@ class Specialization:
                 advance_epoch()
         for owner, name, template in trace.stores:
             value = template.fill(outputs)
+            if value is attributes(owner).get(name, ABSENT):
+                continue
             if value is ABSENT:
-                attributes(owner).pop(name, None)
+                del attributes(owner)[name]
             else:
                 attributes(owner)[name] = value
             advance_epoch()
         for position, index in trace.argument_writes.items():
             argument = arguments.leaves[position]
-            if isinstance(argument, Tensor):
+            if is_data(argument):
+                mutate("jit", argument, read(outputs[index]))
+            elif isinstance(argument, Tensor):
                 assign(argument, read(outputs[index]))
             elif isinstance(argument, np.ndarray):
                 argument[...] = read(outputs[index]).value
         for position, found in trace.argument_gradients.items():
             arguments.leaves[position].grad = None if found is None else outputs[found]
+        for number, contents in trace.container_writes.items():
+            old = entries(arguments.containers[number])
+            new = {key: own.fill(outputs) if isinstance(own, Template) else old[own] for key, own in contents.items()}
+            refill(arguments.containers[number], new)
+
+
+def _check_writable(arguments: Arguments, position: int) -> None:
+    """Refuse, before any state changes, a write to an argument that would fail or be lost afterwards."""
+    argument = arguments.leaves[position]
+    if is_data(argument) and read(argument._target) is not argument._seen:
+        problem = "a `.data` taken before its tensor last changed; take `.data` again"
+    elif isinstance(argument, Tensor | np.generic):
+        return
+    elif not isinstance(argument, np.ndarray) or not argument.flags.writeable:
+        problem = f"a {type(argument).__name__} that it cannot write to; pass a tensor or a writable NumPy array"
+    elif any(
+        place != position and isinstance(other, np.ndarray) and np.shares_memory(argument, other)
+        for place, other in enumerate(arguments.leaves)
+    ):
+        problem = "an array that shares memory with another argument; pass a copy"
+    else:
+        return
+    raise ValueError(f"jit: the function changes an argument in place, but got {problem}")
 
 
 def _claim(tensor: Tensor, *, writing: bool) -> np.ndarray:

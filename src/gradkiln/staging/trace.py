@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from gradkiln.array import tree
 from gradkiln.array.operands import Scalar
@@ -15,10 +18,11 @@ from gradkiln.array.stateful import watching_attributes
 from gradkiln.array.tensor import Parameter, Tensor, is_leaf, own_grad, read, read_in, wrap
 from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body
-from gradkiln.core.context import AUTOGRAD
-from gradkiln.core.node import Node, Type, placeholder
-from gradkiln.staging.arguments import Arguments, is_number, is_opaque
+from gradkiln.core.context import AUTOGRAD, setting
+from gradkiln.core.node import MAXIMUM_OPERATIONS, Node, Type, placeholder
+from gradkiln.staging.arguments import Arguments, flatten_call, is_number, is_opaque
 from gradkiln.staging.guards import Variable, attribute, variables_of
+from gradkiln.staging.side_effects import Outside, entries, is_unchanged
 
 
 @dataclass
@@ -55,7 +59,7 @@ class Template:
     results: dict[int, int]  # From a leaf's position to the result's.
 
     def fill(self, results: list[Tensor]) -> Any:
-        leaves = list(self.leaves)
+        leaves = [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in self.leaves]
         for position, index in self.results.items():
             leaves[position] = results[index]
         return self.structure.unflatten(leaves)
@@ -77,6 +81,10 @@ class Trace:
     stores: list[tuple[Any, str, Template]] = field(default_factory=list)  # Assignments to attributes.
     argument_writes: dict[int, int] = field(default_factory=dict)  # From an argument leaf to a result.
     argument_gradients: dict[int, int | None] = field(default_factory=dict)
+    argument_views: dict[int, Any] = field(default_factory=dict)  # Of those written: which writes they allowed.
+    # For a list or dict among the arguments that is changed: its entries afterwards, each an old key or a new value.
+    container_writes: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    side_effects: list[str] = field(default_factory=list)  # The other lists, dicts and objects that tracing changed.
 
     @property
     def argument_count(self) -> int:
@@ -99,10 +107,19 @@ def _like(node: Node, owner: Tensor | None = None) -> Node:
     return stand_in
 
 
+def view_kind(value: Any) -> bool | None:
+    """None unless `value` is a view of a live tensor; then whether even `+=` is refused."""
+    return (
+        value._sealed if isinstance(value, Tensor) and value._base is not None and value._base() is not None else None
+    )
+
+
 class _JitScope(Scope):
-    def __init__(self, pinned: frozenset[Tensor]) -> None:
+    def __init__(self, pinned: frozenset[Tensor], outside: Outside) -> None:
         super().__init__("jit")
-        self.pinned = pinned
+        self.pinned, self.outside = pinned, outside
+        self.called: list[Any] = []  # Methods and functions found on objects. Their variables are guarded too.
+        self.as_read: dict[tuple[int, str], Any] = {}
         self.created: dict[int, Any] = {}
         self.found: dict[tuple[int, str], Any] = {}  # Attributes as the function sees them.
         self.assigned: dict[tuple[int, str], Any] = {}  # From an assigned attribute to its owner.
@@ -158,7 +175,10 @@ class _JitScope(Scope):
                 value = tuple(self._stand_in(entry, owner, name, index) for index, entry in enumerate(value))
             else:
                 self.attribute_guards.append((owner, name, value))
-            self.found[key] = value
+                self.called.append(getattr(type(owner), name, None) if value is ABSENT else value)
+                if isinstance(value, list | dict):
+                    self.outside.watch(f"{type(owner).__name__}.{name}", value)
+            self.found[key] = self.as_read[key] = value
         if name != "__dict__":
             return self.found[key]
         entries = attributes(owner) | {own[1]: self.found[own] for own in self.assigned if own[0] == id(owner)}
@@ -167,6 +187,11 @@ class _JitScope(Scope):
     def write_attribute(self, owner: Any, name: str, value: Any) -> bool:
         if id(owner) in self.created:
             return False
+        if isinstance(value, Parameter) and value._scope is self:
+            raise RuntimeError(
+                f"jit: the function makes the parameter {type(owner).__name__}.{name}, which no optimiser would know; "
+                "make it in __init__, or call the module once before compiling"
+            )
         self.found[id(owner), name] = value
         self.assigned[id(owner), name] = owner
         return True
@@ -196,12 +221,20 @@ def trace_call(function: Callable[..., Any], arguments: Arguments) -> Trace:
 def _attempt(
     function: Callable[..., Any], arguments: Arguments, pinned: frozenset[Tensor]
 ) -> tuple[Trace, set[Tensor]]:
-    scope = _JitScope(pinned)
+    constants = [leaf for position, leaf in enumerate(arguments.leaves) if position not in arguments.inputs]
+    outside = Outside(variables_of(function, *constants))
+    if isinstance(function, types.MethodType):
+        outside.watch("self", function.__self__)
+    for leaf in constants:
+        outside.watch(f"the {type(leaf).__name__} argument", leaf)
+    scope = _JitScope(pinned, outside)
     inputs = [_like(node) for node in arguments.nodes]
     leaves = list(arguments.leaves)
     for position, slot in arguments.inputs.items():
         leaves[position] = scope.adopt(inputs[slot], Scalar if is_number(leaves[position]) else Tensor)
         inputs[slot].owner = weakref.ref(leaves[position]) if is_leaf(arguments.nodes[slot]) else None
+        if view_kind(given := arguments.leaves[position]) is not None:
+            leaves[position]._base, leaves[position]._sealed = given._base, given._sealed
     for position, slot in arguments.gradients.items():
         leaves[position]._grad = scope.adopt(inputs[slot])
     outputs: list[Node] = []
@@ -217,32 +250,44 @@ def _attempt(
         }
         return Template(structure, [None if place in results else part for place, part in enumerate(parts)], results)
 
-    variables = variables_of(function)
-    with watching_attributes(), scope:
+    with watching_attributes(), scope, setting(room=MAXIMUM_OPERATIONS):
         positional, keywords = arguments.rebuild(leaves)
+        containers = flatten_call(positional, keywords)[2] if arguments.containers else []
+        contents = list(map(entries, containers))
         try:
             result = function(*positional, **keywords)
         finally:
-            escaped = _undo_escapes(variables, scope)
+            escaped = list(outside.undo_escapes(scope))
         if escaped:
             raise RuntimeError(
-                f"jit: the function assigns a traced tensor to the outer variable {escaped[0]!r}, which compiled code "
-                f"cannot do; return it, update it in place ({escaped[0]}[...] = value), or keep it on a module"
+                f"jit: the function assigns a traced tensor to {escaped[0]}, which compiled code cannot do; return "
+                "it, update the old one in place (old[...] = value), or keep it in an attribute of a module"
             )
         returned = template(
             result, lambda tensor: True, lambda value: is_opaque(value) and id(value) not in scope.created
         )
-        trace = Trace(
-            Body((), ()), [], returned, arguments, variables_of(function), scope.attribute_guards, scope.tuple_lengths
-        )
+        variables = variables_of(function, *constants, *scope.called)
+        trace = Trace(Body((), ()), [], returned, arguments, variables, scope.attribute_guards, scope.tuple_lengths)
+        trace.side_effects = outside.changed()
+
+        def is_traced(tensor: Tensor) -> bool:
+            return tensor._scope is scope
+
         for key, owner in scope.assigned.items():
-            trace.stores.append(
-                (owner, key[1], template(scope.found[key], lambda tensor: tensor._scope is scope, is_opaque))
-            )
+            if key not in scope.as_read or scope.found[key] is not scope.as_read[key]:  # As after `self.count += 1`.
+                trace.stores.append((owner, key[1], template(scope.found[key], is_traced, is_opaque)))
+        for number, (container, old) in enumerate(zip(containers, contents)):
+            if not is_unchanged(container, old):
+                kept = {id(value): key for key, value in old.items()}
+                trace.container_writes[number] = {
+                    key: kept[id(value)] if id(value) in kept else template(value, is_traced, is_opaque)
+                    for key, value in entries(container).items()
+                }
         for position, slot in arguments.inputs.items():
             stand_in = leaves[position]
             if read(stand_in) is not inputs[slot] and type(stand_in) is not Scalar:
                 trace.argument_writes[position] = output(stand_in)
+                trace.argument_views[position] = view_kind(arguments.leaves[position])
             before = inputs[arguments.gradients[position]] if position in arguments.gradients else None
             after = None if stand_in._grad is None else read(stand_in._grad)
             if after is not before and isinstance(arguments.leaves[position], Tensor):
@@ -280,17 +325,6 @@ def aliased_tensors(trace: Trace, arguments: Arguments, tensors: list[Tensor]) -
     written.update(leaf for leaf in changed if isinstance(leaf, Tensor))
     uses = collections.Counter(tensors + arguments.tensors())
     return {tensor for tensor in written if uses[tensor] > 1}
-
-
-def _undo_escapes(variables: list[Variable], scope: Scope) -> list[str]:
-    def is_traced(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf._scope is scope and leaf._node is not None and leaf._node.value is None
-
-    rebound = [variable for variable in variables if variable.get() is not variable.value]
-    escaped = [variable for variable in rebound if any(map(is_traced, tree.flatten(variable.get(), is_opaque)[0]))]
-    for variable in escaped:
-        variable.restore()
-    return [variable.name for variable in escaped]
 
 
 def stays_a_parameter(state: State) -> bool:

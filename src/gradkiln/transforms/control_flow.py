@@ -101,9 +101,8 @@ def _scan(name: str, function: Function, init: Any, xs: Any, length: Any, revers
     loop = loops.Scan(
         closure.body(traced), lengths.pop(), bool(reverse), len(closure.constants), len(closure.state + carries)
     )
-    last, stacks = rebuild(
-        traced.structure, closure.finish(loop(*closure.constants, *closure.state, *carries, *sequences))
-    )
+    loop, constants = loops.with_views_outside(loop, closure.constants)
+    last, stacks = rebuild(traced.structure, closure.finish(loop(*constants, *closure.state, *carries, *sequences)))
     return structure.unflatten(last), stacks
 
 

@@ -109,7 +109,7 @@ def timed_statements(program: Program) -> list[Statement]:
 
 
 def _is_small(statement: Statement) -> bool:
-    return type(statement) is Kernel and statement.points <= _INLINE_POINTS
+    return type(statement) is Kernel and statement.points <= _INLINE_POINTS and not any(statement.reduced)
 
 
 class _ProgramWriter:
