@@ -36,10 +36,9 @@ def _warn_once() -> None:
     )
 
 
-def compile_function(body: Body) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-    """A body as a compiled function from arrays to new arrays."""
+def compile_function(body: Body, lock: threading.RLock) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    """A body as a compiled function from arrays to new arrays. Its calls take turns on `lock`."""
     executable = make_executable(body, {})
-    lock = threading.Lock()
 
     def function(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = [np.empty(*type_) for type_ in executable.result_types]

@@ -150,7 +150,8 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
         size = sizes[label]
     # The parts must be small beside the operands, or adding them up would cost more than it saves.
     room = (math.prod(left.shape) + math.prod(right.shape)) // (4 * math.prod(node.shape))
-    block = size // _parts(size, min(32, length // 64, room) if leads else 1)
+    most = min(32, length // 64, room, size // 8 if rows_of_loops else size)
+    block = size // _parts(size, most if leads else 1)
     if length // size * block > _LONGEST_PRODUCT:
         block = _block_size(size, max(1, _LONGEST_PRODUCT * size // length))
     if block == size:

@@ -30,8 +30,9 @@ from gradkiln.compiler.program import (
 from gradkiln.compiler.target import Target
 from gradkiln.compiler.tiling import vector_axis
 
-_WORTH_THREADS = 30_000
-"""Cycles of work below which handing half to another thread gains nothing."""
+_WORTH_THREADS = 150_000
+"""Cycles of work below which a block stays on one thread: moving its data between cores would eat the gain."""
+_WORTH_HANDING_OVER = 20_000
 _WORTH_STARTING = 1_500
 _TASK_BYTES = 1 << 19
 _LOOKAHEAD = 400
@@ -128,7 +129,7 @@ class _Group:
     def _wanted_tasks(self) -> int:
         """Enough for the threads, and for what one task writes to stay in its core's cache."""
         # Every task reads the undivided arrays again, so it should have more of its own than of those.
-        return max(self.target.threads, min(self.divided_bytes // max(_TASK_BYTES, 3 * self.shared_bytes), 64))
+        return max(self.target.threads, min(self.divided_bytes // max(_TASK_BYTES // 4, 3 * self.shared_bytes), 64))
 
     def _share(self) -> int:
         """The units in one task."""
@@ -155,7 +156,7 @@ class _Group:
         )
         if too_short:  # A last share narrower than a vector joins the one before it.
             count, rest = count - 1, rest + share
-        if self.cycles < _WORTH_THREADS or count + (rest > 0) < 2:
+        if self.cycles < _WORTH_HANDING_OVER or count + (rest > 0) < 2:
             return members
         inside = Tally(access.buffer for kernel in self.axes for access in kernel.reads() + kernel.writes())
         private = {

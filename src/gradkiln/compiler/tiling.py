@@ -18,7 +18,7 @@ so it must not depend on the tile, which depends on the threads."""
 
 def _step_cycles(rows: int, vectors: int) -> float:
     """Two multiply-adds and two loads issue per cycle, and each sum waits four cycles for its last term."""
-    return max(rows * vectors / 2, (rows + vectors) / 2, 4.3) + 0.15
+    return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15
 
 
 def panels(total: int, most: int) -> list[int]:
@@ -35,7 +35,7 @@ def register_tile(rows: int, vectors: int, target: Target) -> tuple[float, int, 
         count = -(-vectors // width)
         widths = {vectors // count: count - vectors % count, vectors // count + 1: vectors % count}
         for height in range(1, min(rows, 12) + 1):
-            if height * width + min(height, width) + 1 <= target.registers - (height < width):
+            if height * width + width + 2 <= target.registers:  # The sums, a row of vectors, a scalar and one spare.
                 heights = {height: rows // height, rows % height: int(rows % height > 0)}
                 cycles = sum(_step_cycles(a, b) * m * n for a, m in heights.items() for b, n in widths.items())
                 # Each other shape is more code to compile, and a narrow panel uses less of the cache.

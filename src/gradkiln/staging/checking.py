@@ -34,8 +34,8 @@ def trace_checked(function: Callable[..., Any], arguments: Arguments) -> Trace:
     before = [_contents(variable.value) for variable in variables]
     trace = trace_call(function, arguments)
     changed = [own.name for own, contents in zip(variables, before) if not is_same(_contents(own.get()), contents)]
-    for name in changed + trace.side_effects:
-        raise RuntimeError(f"jit: the function changes {name!r}, which only happens while tracing; {_ADVICE}")
+    if changed := changed + trace.side_effects:
+        raise RuntimeError(f"jit: the function changes {changed[0]!r}, which only happens while tracing; {_ADVICE}")
     return trace
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack
 from typing import Any
 
@@ -71,7 +72,8 @@ class Specialization:
         self.differentiable = _differentiable_results(trace)
         body = trace.body
         self.runner = Runner(
-            Body(body.inputs, [body.outputs[index] for index in self.differentiable], body.effects), compile_function
+            Body(body.inputs, [body.outputs[index] for index in self.differentiable], body.effects),
+            functools.partial(compile_function, lock=self.own_turn.lock),
         )
         assert trace.arguments is not None
         # The key holds identities, so those objects must outlive it; the example's arrays need not.

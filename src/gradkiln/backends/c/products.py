@@ -128,12 +128,16 @@ class ProductWriter:
         step = [
             f"const {self.type} *x = left + {affine(0, left_terms)}, *y = right + {affine(0, right_terms)};",
             f"gk_vector_{kind} {', '.join(f'y{vector}' for vector in range(len(offsets)))};",
-            *[f"GK_LOAD({kind}, y{vector}, y + {offset});" for vector, offset in enumerate(offsets)],
+            *[
+                f"GK_LOAD({kind}, y{vector}, y + {offset}); GK_HOLD(y{vector});"
+                for vector, offset in enumerate(offsets)
+            ],
             *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
         ]
         limits = ["terms" if self.blocked else outer.size, *[axis.size for axis in inner]]
         for counter, limit in reversed(list(zip(counters, limits))):
-            step = braces(f"GK_ROLLED for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
+            hint = "GK_UNROLL" if inner and counter == counters[-1] and inner[-1].size <= 3 else "GK_ROLLED"
+            step = braces(f"{hint} for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
         places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
         lines = [f"gk_vector_{kind} {', '.join(f'{name} = GK_ZERO' for name, _ in places)};", *step]
         if self.blocked:

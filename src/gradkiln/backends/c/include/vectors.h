@@ -36,6 +36,12 @@ typedef double gk_loose_f64 __attribute__((vector_size(GK_VECTOR_BYTES), aligned
 #define GK_FUSED_f32(a, b, c) ((a) * (b) + (c))
 #define GK_FUSED_f64 GK_FUSED_f32
 #endif
+/* GCC would rather load a vector again for each use, which leaves a tile waiting on loads. */
+#if !defined(__clang__) && (GK_VECTOR_BYTES == 64 ? defined(__AVX512F__) : defined(__AVX__) && GK_VECTOR_BYTES == 32)
+#define GK_HOLD(v) __asm__("" : "+v"(v))
+#else
+#define GK_HOLD(v) (void)0
+#endif
 #define GK_MULTIPLY_ADD(t, sum, x, v) (sum = GK_FUSED_##t(GK_SPLAT(t, x), v, sum))
 
 #else
@@ -43,6 +49,7 @@ typedef double gk_loose_f64 __attribute__((vector_size(GK_VECTOR_BYTES), aligned
 typedef struct { float lane[GK_VECTOR_BYTES / 4]; } gk_vector_f32;
 typedef struct { double lane[GK_VECTOR_BYTES / 8]; } gk_vector_f64;
 #define GK_ZERO {{0}}
+#define GK_HOLD(v) (void)0
 #define GK_EACH_LANE(t, statement) do { for (int l = 0; l < GK_LANES(t); l++) statement; } while (0)
 #define GK_LOAD(t, v, p) GK_EACH_LANE(t, v.lane[l] = (p)[l])
 #define GK_STORE(t, p, v) GK_EACH_LANE(t, (p)[l] = v.lane[l])
