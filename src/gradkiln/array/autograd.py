@@ -89,7 +89,8 @@ def backward(
     if not root.tracked & AUTOGRAD:
         raise RuntimeError(
             "backward: this tensor does not depend on any that requires a gradient; make the inputs with "
-            "requires_grad=True, and compute it outside no_grad and without .detach(), .numpy() or .item()"
+            "requires_grad=True, and compute it outside no_grad and without .detach(), .numpy() or .item(). "
+            "If a compiled function returned it, that may have called backward() already"
         )
     if gradient is None and any(size != 1 for size in root.shape):
         raise RuntimeError(f"backward: got a tensor of shape {root.shape}; reduce it to one number, or pass gradient=")

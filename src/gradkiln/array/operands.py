@@ -25,6 +25,11 @@ class Scalar(Tensor):
     Operators between it and other numbers give another `Scalar`.
     """
 
+    _why_traced = (
+        ". It stands for a Python float, which compiled code takes at run time: use gk's functions rather than "
+        "math's, or make it a constant by closing over it or passing an int or bool"
+    )
+
     def __init__(self, value: float) -> None:
         self._node = scalar(value, dtypes.float64)
 

@@ -69,9 +69,11 @@ class Scope:
         return self.parent.peek(tensor) if value is None and self.parent is not None else value
 
     def read_from_outside(self, node: Node) -> Node:
+        place = "" if node.source is None else f" (at {describe_source(node.source)})"
         raise RuntimeError(
-            f"a tensor made inside {self.name} (at {describe_source(node.source)}) is used outside it, where it has no "
-            "value; return it from the function instead of keeping it in a list, a global or a plain object"
+            f"a tensor made inside {self.name}{place} is used outside it, where it has no value; return it, alone or "
+            "in a tuple, list, dict or named tuple, instead of keeping it in an outer list or dict, a global, a "
+            "generator or a plain object"
         )
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from gradkiln.array.scope import Scope
 
 _new = object.__new__
+_NUMPY_ADVICE = (
+    ". NumPy cannot work on it: use gk's function of the same name, and index an array as gk.tensor(array)[i]"
+)
 
 
 class Tensor:
@@ -46,6 +49,7 @@ class Tensor:
     _base: weakref.ref[Tensor] | None = None  # What PyTorch would write through to.
     _sealed = False  # Not even `+=` may change it while its base lives.
     _foreign = False  # Its memory belongs to another library, and writes go through to it.
+    _why_traced = ""  # More advice for one that has no value.
 
     __array_ufunc__: Any = None  # Set by `namespace`.
     __hash__ = object.__hash__
@@ -261,6 +265,11 @@ class _Data(Tensor):
     _seen: Node
 
 
+def is_data(value: Any) -> bool:
+    """Whether `value` is some tensor's `.data`."""
+    return type(value) is _Data
+
+
 def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     tensor = _new(kind)
     tensor._node = node
@@ -328,6 +337,7 @@ def value_of(function: str, tensor: Tensor) -> np.ndarray:
             f"{function}: this tensor ({describe_type(tensor.shape, tensor.dtype)}) has no value while "
             f"{'a graph' if context.scope is None else context.scope.name} is being traced. Return it and read it "
             "outside; choose with gk.where or gk.cond; loop with gk.scan or gk.while_loop; print with gk.debug.print"
+            + (_NUMPY_ADVICE if function == "numpy" else tensor._why_traced)
         )
     return value
 
@@ -345,8 +355,9 @@ def _single(function: str, tensor: Tensor) -> Any:
 def own_grad(tensor: Tensor) -> Tensor | None:
     gradient = tensor._grad
     if gradient is not None and gradient is tensor._grad_cell:
-        gradient = tensor._grad = _new(Tensor)
+        gradient = _new(Tensor)
         gradient._node = read_in(None, tensor._grad_cell)
+        tensor._grad = gradient
         advance_epoch()
     return gradient
 

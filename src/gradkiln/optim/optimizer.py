@@ -11,6 +11,7 @@ from gradkiln.array.operands import Scalar, eagerly, node_of
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Tensor, assign, read, view_of, wrap
 from gradkiln.core.basics import zeros
+from gradkiln.core.context import context
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.optim.groups import ENGINE_SETTINGS, ParamGroup, checked_setting, listed_parameters
 
@@ -28,6 +29,10 @@ class Optimizer(Stateful):
 
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         name = type(self).__name__
+        if context.scope is not None and context.scope.name == "jit":
+            raise RuntimeError(
+                f"{name}: made inside a compiled function, which runs this line only once; make it outside"
+            )
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise TypeError(f"{name}: got a {type(params).__name__}; pass model.parameters(), or a list of tensors")
         entries = list(params)
