@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-cross lint bench
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -19,6 +19,13 @@ test: $(VENV)/installed-test
 
 test-slow: $(VENV)/installed-test
 	$(PYTEST) -m slow
+
+# Exported C as WebAssembly, on Arm and for Cortex-M. The cross-compiler for the first two is the ziglang package.
+test-cross: $(VENV)/installed-test
+	@for tool in node qemu-aarch64 qemu-arm qemu-i386 arm-none-eabi-gcc; do command -v $$tool > /dev/null || { \
+		echo "$$tool is missing. This needs Node 20 or later, qemu and Arm's GCC; on Debian or Ubuntu:"; \
+		echo "  sudo apt-get install nodejs qemu-user gcc-arm-none-eabi libnewlib-arm-none-eabi"; exit 1; }; done
+	$(PYTEST) -m cross
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
