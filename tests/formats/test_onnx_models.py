@@ -191,7 +191,9 @@ def test_scikit_learn_networks(classes, tmp_path):
 
     x = np.random.default_rng(0).normal(2, 3, (40, 5)).astype(np.float32)
     kind = neural_network.MLPClassifier if classes else neural_network.MLPRegressor
-    fitted = pipeline.make_pipeline(preprocessing.StandardScaler(), kind((7,), max_iter=30, random_state=0))
+    fitted = pipeline.make_pipeline(
+        preprocessing.StandardScaler(), kind(hidden_layer_sizes=(7,), max_iter=30, random_state=0)
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         fitted.fit(x, 10 + x[:, :classes].argmax(1) if classes else x[:, 0])

@@ -95,7 +95,8 @@ class OnnxModule(Module):
         self.outputs = tuple(ports[name] for name in graph.outputs)
         self._weights: dict[str, tuple[tuple[str, ...], DType]] = {}  # Each one's attributes, and its type in the file.
         self._statistics: list[str] = []  # The buffers that take the graph's last, hidden outputs.
-        _untie(graph)
+        if model.producer_name == "pytorch":
+            _untie(graph)
         with eagerly():
             self._take_weights(trainable)
         for step in graph.steps:

@@ -18,7 +18,7 @@ State = tuple[Tensor, ...]
 Cell = Callable[[int, Tensor, State, Tensor, Tensor, Sequence[Activation]], State]
 """(direction's number, projected input, state, recurrent weight, recurrent bias, activations) -> state."""
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+_ACTIVATIONS: dict[str, Any] = {
     "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
     "elu": elementwise.elu,
     "hardsigmoid": elementwise.hard_sigmoid,
@@ -83,7 +83,7 @@ def _run(
             return state, state[0]
 
         projected = wrap(masked(valid, read(x))) @ input_weight[number].T + input_bias
-        start = tuple(part[number] for part in initial)  # type: ignore[index]
+        start = tuple(part[number] for part in initial)
         last, outputs = run_over_time(step, start, read(projected), valid, reverse)
         return [wrap(outputs), *last]
 

@@ -56,7 +56,7 @@ def count(start: Any, limit: Any, delta: Any, *, stash_type: int = 1, input_type
 
 @operator("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    return gk.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else dtype_of(dtype))
+    return gk.eye(x.shape[0], x.shape[1], k=k, dtype=x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Shape")

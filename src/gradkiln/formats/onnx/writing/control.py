@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.body import Body
+from gradkiln.core.basics import full
+from gradkiln.core.body import Body, trace_body
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node
 from gradkiln.formats.onnx.writing.writer import Writer, rule
 from gradkiln.primitives.loops import Scan
-from gradkiln.primitives.movement import iota
+from gradkiln.primitives.movement import iota, move_axis
 
 
 @rule("call")
@@ -45,6 +46,16 @@ def _scan(writer: Writer, node: Node, *operands: Node, **params: Any) -> list[st
     return writer.many(
         "Scan", len(node.shape), *carries, *sequences, body=body, num_scan_inputs=len(sequences), **directions
     )
+
+
+@rule("cumulative_product")
+def _running_product(writer: Writer, node: Node, x: Node) -> str:
+    def by_scanning(x: Node) -> Node:
+        row = x.shape[:-1], x.dtype
+        loop = Scan(trace_body([row, row], lambda before, factor: [before * factor] * 2), x.shape[-1], False, 0, 1)
+        return move_axis(loop(full(x.shape[:-1], 1, x.dtype), move_axis(x, x.ndim - 1, 0))[1], 0, x.ndim - 1)
+
+    return writer.compose(by_scanning, x)
 
 
 @rule("while")

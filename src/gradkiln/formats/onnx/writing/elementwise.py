@@ -12,43 +12,90 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.stable import is_infinite
-from gradkiln.core.basics import cast, where
-from gradkiln.core.dtypes import DType, bool_, float32, float64, int32, int64, uint64
+from gradkiln.array.stable import is_finite, is_infinite
+from gradkiln.core.basics import cast, full, where
+from gradkiln.core.dtypes import DType, bool_, float32, float64, highest, int32, int64, uint64
 from gradkiln.core.node import Node, scalar
+from gradkiln.core.shapes import kept_shape
 from gradkiln.formats.onnx.values import UnsupportedError
-from gradkiln.formats.onnx.writing.writer import RULES, Writer, rule
+from gradkiln.formats.onnx.writing.writer import RULES, Writer, made_by, rule
 from gradkiln.primitives.arithmetic import absolute, ceil, copysign, floor, maximum, minimum, remainder, rint
 from gradkiln.primitives.logic import equal, isnan, not_equal, signbit
 from gradkiln.primitives.transcendental import atan, exp, log, sqrt, tanh
 
 # fmt: off
 _DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceil", "cos": "Cos", "divide": "Div", "exp": "Exp", "floor": "Floor",
-    "log": "Log", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg", "pow": "Pow",
+    "abs": "Abs", "add": "Add", "ceil": "Ceil", "cos": "Cos", "exp": "Exp", "floor": "Floor",
+    "log": "Log", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
     "round": "Round", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt", "subtract": "Sub",
     "tanh": "Tanh", "acos": "Acos", "acosh": "Acosh", "asin": "Asin", "asinh": "Asinh", "atan": "Atan",
     "atanh": "Atanh", "cosh": "Cosh", "erf": "Erf", "sinh": "Sinh", "tan": "Tan",
 }
 # fmt: on
 _FLOAT32_ONLY = {"acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erf", "sinh", "tan"}
-_WRAPPING = {"add", "cumulative_sum", "multiply", "negative", "subtract"}  # The same bits, signed or not.
+_SIGN_BLIND = {
+    "add",
+    "contract",
+    "cumulative_sum",
+    "equal",
+    "multiply",
+    "negative",
+    "not_equal",
+    "subtract",
+    "sum",
+    "where",
+}
 
 
 def wide_type(node: Node, dtype: DType) -> DType:
     """The type in which `node` is computed from operands of `dtype`."""
     name = node.primitive.name
-    if dtype == uint64 and name not in _WRAPPING | {"equal", "not_equal", "where"}:
+    if dtype == uint64 and name not in _SIGN_BLIND:
         raise UnsupportedError(f"{name} of uint64")
     if dtype == float64 and name in _FLOAT32_ONLY:
         raise UnsupportedError(f"{name} of float64, for which ONNX Runtime has no kernel")
-    return dtype if dtype in (float32, float64, int32) else int64
+    return dtype if dtype in (float32, float64, highest, int32) else int64
 
 
 @rule(*_DIRECT)
 def _direct(writer: Writer, node: Node, *inputs: Node) -> str:
     build = functools.partial(writer.op, _DIRECT[node.primitive.name])
     return writer.in_type(wide_type(node, node.dtype), node, inputs, build)
+
+
+@rule("pow")
+def _power(writer: Writer, node: Node, base: Node, exponent: Node) -> str:
+    if node.dtype.kind == "f":
+        return writer.op("Pow", base, exponent)
+
+    def by_squaring(base: Node, exponent: Node) -> Node:
+        """Runtimes take integer powers in floating point, which neither wraps nor keeps 64 bits."""
+        result = full(node.shape, 1, node.dtype)
+        for bit in range(largest.bit_length()):
+            result, base = where(equal(exponent & (1 << bit), 0), result, result * base), base * base
+        return result
+
+    largest = int(highest(node.dtype) if exponent.value is None else exponent.value.max())
+    return writer.compose(by_squaring, base, exponent)
+
+
+def _reduced(node: Node, primitive: str) -> tuple[Node, tuple[int, ...]] | None:
+    """If `node` is this reduction with its axes kept: of what, and over which."""
+    total = node.inputs[0] if made_by(node, "reshape") else node
+    if not made_by(total, primitive) or node.shape != kept_shape(total.inputs[0].shape, total.params["axes"]):
+        return None
+    source = total.inputs[0]
+    return source.inputs[0] if made_by(source, "stop_gradient") else source, total.params["axes"]
+
+
+@rule("divide")
+def _divide(writer: Writer, node: Node, weights: Node, total: Node) -> str:
+    if made_by(weights, "exp") and made_by(weights.inputs[0], "subtract"):
+        x, peak = weights.inputs[0].inputs
+        for axis in range(x.ndim):
+            if (_reduced(peak, "max"), _reduced(total, "sum")) == ((x, (axis,)), (weights, (axis,))):
+                return writer.op("Softmax", x, axis=axis)
+    return writer.op("Div", weights, total)
 
 
 @rule("equal", "not_equal", "less", "less_equal")
@@ -125,7 +172,8 @@ def _floor_divide(writer: Writer, node: Node, x: Node, y: Node) -> str:
 
 
 def _whole_quotient(x: Node, y: Node) -> Node:
-    return where(is_infinite(y), -cast(not_equal(x, remainder(x, y)), x.dtype), rint((x - remainder(x, y)) / y))
+    rest = remainder(x, y)
+    return where(is_infinite(y) & is_finite(x), -cast(not_equal(x, rest), x.dtype), rint((x - rest) / y))
 
 
 def _log1p(x: Node) -> Node:
@@ -171,8 +219,12 @@ def reduce(writer: Writer, node: Node, x: Node, axes: tuple[int, ...]) -> str:
     def build(operand: str) -> str:
         return writer.op(f"Reduce{node.primitive.name.title()}", operand, list(axes), keepdims=0)
 
-    is_sum = node.primitive.name == "sum"
-    return writer.in_type(int64 if is_sum and x.dtype == uint64 else wide_type(node, x.dtype), node, [x], build)
+    result = writer.in_type(wide_type(node, x.dtype), node, [x], build)
+    if node.primitive.name == "sum" or x.dtype.kind != "f":
+        return result
+    # A runtime's maximum may skip a NaN.
+    found = writer.op("ReduceMax", writer.cast(writer.op("IsNaN", x), bool_, x.dtype), list(axes), keepdims=0)
+    return writer.op("Where", writer.cast(found, x.dtype, bool_), np.array(np.nan, x.dtype), result)
 
 
 @rule("cumulative_sum")
@@ -182,5 +234,7 @@ def _running_sum(writer: Writer, node: Node, x: Node) -> str:
 
 @rule("argsort")
 def _argsort(writer: Writer, node: Node, x: Node) -> list[Any]:
+    if 0 in x.shape:
+        return [writer.empty(x.shape, int64)] * 2
     keys = writer.cast(x, x.dtype, wide_type(node, x.dtype))
     return [writer.many("TopK", 2, keys, writer.sizes(x.shape[-1:]), largest=0)[1]] * 2

@@ -126,6 +126,9 @@ class Writer:
         parts = [self.op("Unsqueeze", self.size(size), [0]) if has_dims(size) else [size] for size in sizes]
         return self.op("Concat", *parts, axis=0)
 
+    def empty(self, shape: Sequence[Any], dtype: DType) -> str:
+        return self.op("ConstantOfShape", self.sizes(shape), value=numpy_helper.from_array(np.zeros(1, dtype)))
+
     def reshape(self, value: Any, source: Sequence[Any], target: Sequence[Any]) -> str:
         if tuple(source) == tuple(target):
             return self.name(value)
@@ -151,6 +154,8 @@ class Writer:
 
     def _write(self, node: Node) -> Any:
         primitive = node.primitive
+        if node.dtype is not None and 0 in node.shape:  # Runtimes stumble over empty operands.
+            return self.empty(*node.type)
         if primitive.name in RULES:
             return RULES[primitive.name](self, node, *node.inputs, **node.params)
         if primitive.decompose is None:

@@ -1,0 +1,138 @@
+"""The cases that the `onnx` package generates for single operators. Each gives the right numbers or is refused."""
+
+import collections
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+
+onnx = pytest.importorskip("onnx")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return collect_testcases(None)
+
+
+def arrays(values):
+    return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
+
+
+def check_random(case, inputs, results, expected):
+    """The stored numbers are one runtime's draws, so only what every draw shares can be compared."""
+    for result, stored in zip(results, expected, strict=True):
+        assert (result.shape, result.dtype) == (stored.shape, stored.dtype)
+    if "dropout" in case.name:
+        kept = results[0] != 0
+        np.testing.assert_allclose(results[0], kept * inputs[0] / (1 - inputs[1]), rtol=1e-6)
+        assert 0 < kept.sum() < kept.size
+        assert all(np.array_equal(mask, kept) for mask in results[1:])
+    else:
+        assert set(results[0].tolist()) <= {0, 1}
+
+
+def check(case, run, slack):
+    """Whether the stored numbers were reproduced, or else what was checked in their place."""
+    outcome = "passed"
+    for inputs, expected in case.data_sets:
+        inputs, expected = arrays(inputs), arrays(expected)
+        results = [np.asarray(result) for result in run(inputs)]
+        if re.match(r"test_(bernoulli|training_dropout(?!_zero))", case.name):
+            check_random(case, inputs, results, expected)
+            return "random"
+        if re.match(r"test_logsoftmax_small_log_probability.*_expanded", case.name):
+            # These graphs take the logarithm of a sum that rounds to 1, so no runtime can reach the stored numbers.
+            from onnx.reference import ReferenceEvaluator
+
+            names = [entry.name for entry in case.model.graph.input]
+            expected, outcome = ReferenceEvaluator(case.model).run(None, dict(zip(names, inputs))), "as the reference"
+        for result, stored in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, stored, case.rtol, case.atol + slack, err_msg=case.name, strict=True)
+    return outcome
+
+
+def outcomes(cases, prepare, slack=0):
+    found = collections.defaultdict(list)
+    for case in cases:
+        gk.random.seed(0)
+        try:
+            found[check(case, prepare(case), slack)].append(case)
+        except gk.onnx.UnsupportedError:
+            found["refused"].append(case)
+        except Exception as error:
+            error.add_note(case.name)
+            raise
+    print({outcome: len(members) for outcome, members in found.items()})
+    return found
+
+
+def test_every_case_is_right_or_refused(cases):
+    found = outcomes(cases, lambda case: gk.onnx.Backend.prepare(case.model).run)
+    assert len(found["passed"]) >= 1600
+    covered = {node.op_type for case in found["passed"] for node in case.model.graph.node}
+    assert len(covered) >= 150
+
+
+def closed_over_settings(case):
+    """The model as a function of its first input. The others may decide shapes, so they are constants."""
+    model = gk.onnx.load(case.model)
+
+    def function(inputs):
+        return lambda *first: model(*first, *inputs[1:])
+
+    return function
+
+
+def is_traceable(case):
+    """Whether the first input is data, as opposed to a shape or a mask."""
+    kinds = {node.op_type for node in case.model.graph.node}
+    return not (case.name.startswith(("test_constantofshape", "test_range")) or "NonZero" in kinds)
+
+
+def listed(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+@pytest.mark.slow
+def test_compiled_cases(cases):
+    def prepare(case):
+        function = closed_over_settings(case)
+        return lambda inputs: listed(gk.jit(function(inputs))(*inputs[:1]))
+
+    plain = [case for case in cases if "_expanded" not in case.name and is_traceable(case)]
+    assert len(outcomes(plain, prepare)["passed"]) >= 1000
+
+
+@pytest.mark.slow
+def test_cases_saved_again(cases, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    def prepare(case):
+        function = closed_over_settings(case)
+
+        def run(inputs):
+            gk.onnx.save(function(inputs), *inputs[:1], path=tmp_path / "case.onnx")
+            session = onnxruntime.InferenceSession(tmp_path / "case.onnx")
+            return session.run(None, dict(zip(["input"], map(np.asarray, inputs))))
+
+        return run
+
+    plain = [case for case in cases if "_expanded" not in case.name and is_traceable(case)]
+    # ONNX Runtime's own float32 Tanh is an ulp off near -1, which GELU's 1 + tanh magnifies.
+    assert len(outcomes(plain, prepare, slack=1e-6)["passed"]) >= 1000
+
+
+def test_the_docs_list_the_operators():
+    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+    table = page.split("## Operators")[1].split("\n## ")[0]
+    rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")]
+    listed = [name for row in rows for name in re.findall(r"`([\w.]+)`", row)]
+    assert sorted(listed) == sorted(name.removeprefix("ai.onnx.ml.") for name in gk.onnx.supported_operators())
