@@ -18,6 +18,8 @@ __all__ = ["main"]
 _COMMANDS: list[str] = [
     # One line each.
     "gradkiln.training.demo",
+    "gradkiln.inspection",
+    "gradkiln.formats.c_export.command",
 ]
 
 

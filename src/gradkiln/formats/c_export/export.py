@@ -110,7 +110,12 @@ def _calls(functions: Any, examples: tuple[Any, ...]) -> dict[str, Call]:
                 f"export_c: got {type(function).__name__} as the function {name!r}; pass a function or a module, "
                 "and name it with a string"
             )
-        calls[name] = function.function if isinstance(function, Compiled) else function, tuple(arguments)
+        if isinstance(function, Compiled):
+            positional, keywords = (arguments, {}) if arguments else function.example_arguments()
+            if keywords:
+                raise TypeError(f"export_c: {name!r} was last called with keywords; pass example arguments by position")
+            function, arguments = function.function, list(positional)
+        calls[name] = function, tuple(arguments)
     return calls
 
 

@@ -45,8 +45,8 @@ class Entry:
         if calls := host_calls(self.program):
             places = dict.fromkeys(f"{call.node.primitive.name} at {describe_source(call.source)}" for call in calls)
             raise ValueError(
-                f"export_c: {function.name!r} needs Python for {'; '.join(places)}. Remove prints and callbacks, or "
-                "write them with tensor operations"
+                f"export_c: {function.name!r} needs Python for {'; '.join(places)}. Prints, callbacks and LAPACK's "
+                "decompositions have no C form; remove them, or compute them outside the function"
             )
         self.slots = inputs + [own for own in outputs if own.kind == "output"]
         self.table = Table(self.program)

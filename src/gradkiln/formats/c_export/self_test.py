@@ -96,12 +96,13 @@ class _Writer:
 
         outputs = {own: value.astype(own.value.dtype) for own, value in recording.outputs.items() if value.size}
         floats = [value for own, value in outputs.items() if own.kind == "state" and value.dtype.kind == "f"]
-        state_scale = _largest(floats)
+        state_scale = _largest([value for value in floats if value.ndim])
         for variable, value in outputs.items():
             if variable.kind == "state":
                 step = (value.size // _STATE_SAMPLES) | 1 if value.dtype.kind == "f" else 1
                 found = f"{'&' * (value.ndim == 0)}gk_state.{library.members[variable]}"
-                differs = self._differs(found, step, value.reshape(-1)[::step], state_scale, _AFTER_AN_UPDATE)
+                scale = state_scale if value.ndim else _largest([value])
+                differs = self._differs(found, step, value.reshape(-1)[::step], scale, _AFTER_AN_UPDATE)
             else:
                 slack = _AFTER_AN_UPDATE if recording.follows_update else 1
                 differs = self._differs(self._room(variable), 1, value, _largest([value]), slack)

@@ -1,0 +1,82 @@
+"""One export, built for other machines: `make test-cross`."""
+
+import re
+import sys
+
+import pytest
+from export_support import MODELS, STRICT, predictor, run, run_self_test, trainer
+
+import gradkiln as gk
+
+pytestmark = pytest.mark.cross
+
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+NODE_WASI = """
+const wasi = new (require("node:wasi").WASI)({version: "preview1", args: ["self_test"], returnOnExit: true});
+const code = new WebAssembly.Module(require("node:fs").readFileSync(process.argv[1]));
+process.exitCode = wasi.start(new WebAssembly.Instance(code, wasi.getImportObject()));
+"""
+NODE = ["node", "--no-warnings", "-e", NODE_WASI]
+MACHINES = {
+    "wasm": (["-target", "wasm32-wasi"], NODE),
+    "wasm-simd": (["-target", "wasm32-wasi", "-msimd128"], NODE),
+    "arm64": (["-target", "aarch64-linux-musl"], ["qemu-aarch64"]),
+    "arm32": (["-target", "arm-linux-musleabihf", "-mcpu=cortex_a7"], ["qemu-arm"]),
+    "x86-32": (["-target", "x86-linux-musl"], ["qemu-i386"]),
+}
+CORTEX = {
+    "m0": ["-mcpu=cortex-m0plus", "-Os"],
+    "m4": ["-mcpu=cortex-m4", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-O2"],
+}
+
+
+def export(name, folder, **options):
+    """Prediction on const weights, beside training and prediction on state."""
+    functions = trainer(name)[0] | {"frozen": predictor(name)}
+    return gk.export_c(functions, path=folder, self_test=True, **options)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def for_the_host(request, tmp_path_factory):
+    pytest.importorskip("ziglang")
+    return export(request.param, tmp_path_factory.mktemp(request.param))
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_same_export_gives_the_same_numbers(for_the_host, machine):
+    flags, runner = MACHINES[machine]
+    run_self_test(for_the_host, ZIG, [*flags, "-O2"], runner)
+
+
+@pytest.mark.parametrize(("machine", "target"), [("arm64", "neon"), ("wasm-simd", "wasm")])
+def test_an_export_shaped_for_the_machine(machine, target, tmp_path):
+    pytest.importorskip("ziglang")
+    flags, runner = MACHINES[machine]
+    run_self_test(export("transformer", tmp_path, target=target), ZIG, [*flags, "-O2"], runner)
+
+
+@pytest.mark.parametrize("core", CORTEX)
+@pytest.mark.parametrize("name", MODELS)
+def test_bare_metal_links_with_no_heap_no_doubles_and_a_small_stack(name, core, tmp_path):
+    export(name, tmp_path, target="scalar")
+    compiler = ["arm-none-eabi-gcc", *STRICT, "-mthumb", *CORTEX[core], "-ffunction-sections", "-fdata-sections"]
+    run(*compiler, "-fstack-usage", "-DMODEL_NO_MAIN", "-c", "model.c", "model_self_test.c", folder=tmp_path)
+    frames = [line.split("\t") for line in (tmp_path / "model.su").read_text().splitlines()]
+    assert {kind for _, _, kind in frames} == {"static"} and max(int(size) for _, size, _ in frames) <= 2048
+
+    # With no start-up files and no system calls, a need for a heap or for an operating system would not link.
+    objects = ["model.o", "model_self_test.o", "--specs=nano.specs", "-lm", "-Wl,--gc-sections"]
+    run(*compiler, "-nostartfiles", "-Wl,--entry=model_self_test", *objects, "-o", "firmware", folder=tmp_path)
+    assert "model_train" in run("arm-none-eabi-nm", tmp_path / "firmware")
+    assert not re.search(r"__aeabi_(d|\w+2d)", run("arm-none-eabi-nm", "-u", tmp_path / "model.o"))
+
+    # The same objects run in qemu, with a start that makes Linux's exit call.
+    (tmp_path / "start.c").write_text(
+        """const char *model_self_test(void);
+        void start(void) {
+          const int failed = model_self_test() != 0;
+          __asm__ volatile("mov r0, %0; movs r7, #1; svc 0" : : "r"(failed) : "r0");
+        }"""
+    )
+    run(*compiler, "-nostartfiles", "-Wl,--entry=start", "start.c", *objects, "-o", "linux", folder=tmp_path)
+    run("qemu-arm", tmp_path / "linux")

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from export_support import Loaded, normal, predictor, run, trainer
+
+import gradkiln as gk
+from gradkiln import graph
+from gradkiln.cli import main
+
+
+def export(file, folder, *options):
+    assert main(["export", str(file), "-o", str(folder), *options]) == 0
+    return Loaded(folder)
+
+
+@pytest.fixture
+def refused(tmp_path, capsys):
+    def check(message, file, *options):
+        assert main(["export", str(file), "-o", str(tmp_path / "refused"), *options]) == 1
+        assert message in capsys.readouterr().err and not (tmp_path / "refused").exists()
+
+    return check
+
+
+def test_a_saved_training_step_trains(tmp_path, refused):
+    step, *batch = trainer("mlp")[0]["train"]
+    gk.save_graph(step, tmp_path / "step", *batch)
+    loaded = export(tmp_path / "step", tmp_path)
+    found = [loaded.call("run", *batch, shape=()) for _ in range(3)]
+    np.testing.assert_allclose(found, [step(*batch).item() for _ in range(3)], rtol=1e-4)
+    refused("leave --output out", tmp_path / "step", "--output", "loss")
+
+
+def test_a_built_graph_with_open_sizes(tmp_path, refused, capsys):
+    weights, file = normal(3, 2), tmp_path / "a graph.onnx"  # The content counts, not the name.
+    with graph.Graph() as built:
+        x, y = graph.placeholder("x", ("batch", 3)), graph.placeholder("y", ("batch", 2))
+        guess = graph.name(gk.tanh(x @ graph.variable("w", weights)), "guess")
+        graph.name(((guess - y) ** 2).mean(), "loss")
+    gk.save_graph(built, file)
+    loaded = export(file, tmp_path, "--output", "guess", "--size", "batch=4", "--self-test")
+    assert "const float *x, float *guess" in capsys.readouterr().out
+    np.testing.assert_allclose(loaded.call("run", normal(4, 3), shape=(4, 2)), np.tanh(normal(4, 3) @ weights), 1e-5)
+    run("cc", "model.c", "model_self_test.c", "-lm", "-o", "test", folder=tmp_path)
+    run(tmp_path / "test")
+    refused("['guess', 'loss']", file)
+    refused("the results with names are", file, "--output", "x")
+    refused("the open sizes are ['batch']", file, "--output", "loss", "--size", "steps=3")
+    refused("write it as in --size batch=8", file, "--output", "loss", "--size", "batch=-1")
+    refused("the inputs are ['x', 'y']", file, "--output", "loss", "--shape", "z=1,3")
+    refused("shape", file, "--output", "guess", "--shape", "x=1,4")
+    refused("--stream is for KANN", file, "--stream")
+
+
+def test_a_recurrent_graph_is_unrolled(tmp_path):
+    with graph.Graph() as built:
+        x, total = graph.placeholder("x", (2,)), graph.state(0.0, (2,))
+        graph.label(graph.over_time(graph.recur(total, total + x))[-1], "output")
+    gk.save_graph(built, tmp_path / "sums")
+    loaded = export(tmp_path / "sums", tmp_path, "--size", "steps=5")
+    np.testing.assert_allclose(loaded.call("run", normal(5, 2), shape=(2,)), normal(5, 2).sum(axis=0), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["cnn", "lstm"])
+def test_onnx(name, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, sample = predictor(name)
+    gk.onnx.save(model, sample, path=tmp_path / "model.bin")
+    session = onnxruntime.InferenceSession(tmp_path / "model.bin")
+    (expected,) = session.run(None, {session.get_inputs()[0].name: sample})
+    found = export(tmp_path / "model.bin", tmp_path).call("run", sample, shape=(1, 3))
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
+
+
+def test_kann_whole_and_streamed(tmp_path, reference_data, refused):
+    file, arrays = reference_data / "kann/gru.kan", np.load(reference_data / "kann/gru.npz")
+    (inputs,), (expected,) = ([arrays[key] for key in arrays if key.startswith(kind)] for kind in ("input", "output"))
+    whole = export(file, tmp_path / "whole", "--size", "steps=5", "--size", "batch=3")
+    np.testing.assert_allclose(whole.call("run", inputs, shape=expected.shape), expected, 1e-4, 1e-5)
+    stream = export(file, tmp_path / "stream", "--stream", "--size", "batch=3")
+    np.testing.assert_allclose(
+        [stream.call("run", own, shape=expected.shape[1:]) for own in inputs], expected, 1e-4, 1e-5
+    )
+    refused("not recurrent", reference_data / "kann/mlp.kan", "--stream")
+
+
+def test_files_that_hold_no_model(tmp_path, refused):
+    gk.save({"weight": gk.ones(2)}, tmp_path / "weights")
+    for name, content in {"empty": b"", "text": b"hello", "short.kan": b"KAN\1\3"}.items():
+        (tmp_path / name).write_bytes(content)
+    refused("holds arrays but no graph", tmp_path / "weights")
+    refused("is not a graph file", tmp_path / "empty")
+    refused("is not a graph file", tmp_path / "text")
+    refused("damaged", tmp_path / "short.kan")
+    refused("cannot read", tmp_path / "missing")
+    refused("cannot read", tmp_path)
