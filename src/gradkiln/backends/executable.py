@@ -9,8 +9,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from gradkiln.core.body import Body
+from gradkiln.core.context import describe_source
+from gradkiln.core.devices import CPU
 from gradkiln.core.dtypes import DType
+from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
+from gradkiln.primitives.indexing import CHECKED_INDEX, index_error
 
 ALIGNMENT = 64
 
@@ -25,6 +29,9 @@ class Executable(ABC):
     call: Callable[[], int]
     """Run once. Anything but zero is for `raise_failure`."""
 
+    device = CPU
+    """Where it runs. `empty` makes an array there, and `contiguous` makes one fit for a slot."""
+
     is_running = False
     """True while it waits for a host callback."""
     pointed: object = None
@@ -32,6 +39,8 @@ class Executable(ABC):
 
     def __init__(self, body: Body, updates: Mapping[int, int]) -> None:
         self.body = body
+        self.empty: Callable[..., np.ndarray] = np.empty
+        self.contiguous: Callable[[np.ndarray], np.ndarray] = contiguous
         self.updates = dict(updates)
         self.result_types = [node.type for position, node in enumerate(body.outputs) if position not in updates]
         self.arrays: list[np.ndarray | None] = [None] * (len(body.inputs) + len(self.result_types))
@@ -48,6 +57,17 @@ class Executable(ABC):
 
     @abstractmethod
     def raise_failure(self, status: int) -> None: ...
+
+
+def raise_check_failure(node: Node, value: int) -> None:
+    """Raise what `node` raises eagerly, when compiled code has found it to fail on `value`."""
+    try:
+        if node.primitive is CHECKED_INDEX:
+            raise index_error(value, **node.params)
+        node.primitive.evaluate(np.array(False), **node.params)
+    except Exception as error:
+        error.add_note(f"in compiled code, from {describe_source(node.source)}")
+        raise
 
 
 def contiguous(array: np.ndarray) -> np.ndarray:

@@ -6,15 +6,30 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gradkiln.backends.executable import Executable, contiguous
 from gradkiln.backends.numpy import NumpyExecutable
+from gradkiln.core import devices
 from gradkiln.core.body import Body
 
 
-def make_executable(body: Body, updates: Mapping[int, int]) -> Executable:
+def _evaluate_on_gpu(*operation: Any) -> Any:
+    from gradkiln.backends.cuda.eager import evaluate
+
+    return evaluate(*operation)
+
+
+devices.evaluate = _evaluate_on_gpu
+
+
+def make_executable(body: Body, updates: Mapping[int, int], device: str = devices.CPU) -> Executable:
+    if device == devices.CUDA:
+        from gradkiln.backends.cuda.executable import CudaExecutable
+
+        return CudaExecutable(body, updates)
     # The compiler is imported here, so that programs which never compile do not wait for it.
     from gradkiln.backends.c.executable import NativeExecutable
     from gradkiln.backends.c.toolchain import find_toolchain

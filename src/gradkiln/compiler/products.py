@@ -58,8 +58,9 @@ def _plans(
     rows = [label for label in result if label not in vectors.labels and sizes[label] > 1]
     row_count = _contiguous_run(scalars, rows, sizes, scalars.stride(rows[-1])) if rows else 1
     summed = vectors.by_memory([label for label in sizes if label not in result and sizes[label] > 1])
+    elements = math.prod(sizes[label] for label in result)
     plans = []
-    for packed in (False, True):
+    for packed in (False, True) if builder.target.packs else (False,):
         columns = sorted(own, key=lambda label: label == wanted) if packed else vectors.by_memory(own)
         width = math.prod(sizes[label] for label in own) if packed else _contiguous_run(vectors, columns, sizes, 1)
         if width < lanes or (vectors.view.buffer.kind == "iota" and not packed):
@@ -73,12 +74,12 @@ def _plans(
             repeated = builder.invariant_depth([vectors.view]) == builder.depth and not is_packed_in_advance(
                 vectors.view
             )
-            beyond_cache = vectors.view.size * dtype.itemsize > 1 << 19
+            # An operand much larger than the result is better divided among threads than read whole by each.
+            large = vectors.view.size * dtype.itemsize > 1 << 17 and vectors.view.size > 4 * elements
             computed = vectors.view.buffer.kind == "temporary"  # And so perhaps in another core's cache.
-            cost += COPY_COST * vectors.view.size * (1 + 2 * beyond_cache + computed if repeated else 0.02)
+            cost += COPY_COST * vectors.view.size * (1 + 3 * large + computed if repeated else 0.02)
         elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in summed[-1:]):
             cost *= 1.07
-        elements = math.prod(sizes[label] for label in result)
         if wanted is not None and columns[-1] != wanted:
             cost += 6 * COPY_COST * elements
         elif wanted is None and result[0] in columns and rows:

@@ -142,7 +142,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     rows_of_loops = [
         group[1] for operand, group in zip((left, right), labels) if _is_stack(operand) and group[1] in summed
     ]
-    leads = label == labels[0][0] == labels[1][0] or bool(rows_of_loops) or min(row_count, column_count) < 2 * NARROW
+    leads = label == labels[0][0] == labels[1][0] or bool(rows_of_loops)
     label = rows_of_loops[0] if rows_of_loops else label
     size = sizes[label]
     if length > _LONGEST_PRODUCT and size * 256 < length:
@@ -150,6 +150,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
         size = sizes[label]
     # The parts must be small beside the operands, or adding them up would cost more than it saves.
     room = (math.prod(left.shape) + math.prod(right.shape)) // (4 * math.prod(node.shape))
+    leads = leads or (min(row_count, column_count) < 2 * NARROW and room >= 8)
     most = min(32, length // 64, room, size // 8 if rows_of_loops else size)
     block = size // _parts(size, most if leads else 1)
     if length // size * block > _LONGEST_PRODUCT:

@@ -12,6 +12,7 @@ class Target:
     vector_bytes: int = 16
     registers: int = 16
     threads: int = 1
+    packs: bool = True  # Whether copying a product's operand into another layout can pay.
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from gradkiln.core.context import context
+from gradkiln.core.devices import device_of
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import Node, apply, apply_symbolic, scalar
@@ -36,6 +38,13 @@ def or_zeros(derivative: Node | None, shape: Shape, dtype: DType) -> Node:
 
 def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else apply(PRIMITIVES["cast"], (x,), {"dtype": dtype})
+
+
+def transfer(x: Node, device: str | None) -> Node:
+    """`x` on a device. A trace runs wherever its inputs are, so nothing moves inside one."""
+    if device is None or x.value is None or context.effects is not None or device_of(x.value) == device:
+        return x
+    return apply(PRIMITIVES["transfer"], (x,), {"device": device})
 
 
 def where(condition: Node, chosen: Any, otherwise: Any) -> Node:

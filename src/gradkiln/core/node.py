@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.core import devices
 from gradkiln.core.context import Source, context, user_source
 from gradkiln.core.dtypes import DType
 from gradkiln.core.primitive import PRIMITIVES, Primitive
@@ -199,11 +200,14 @@ def apply(primitive: Primitive, inputs: tuple[Node, ...], params: Params = NO_PA
         arrays.append(array)
         tracked |= operand.tracked
     try:
-        value = quietly().run(primitive.evaluate, *arrays, **params)
+        if devices.in_use and any(map(devices.is_on_gpu, arrays)):
+            value = devices.evaluate(primitive, inputs, params)
+        else:
+            value = quietly().run(primitive.evaluate, *arrays, **params)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         return _failed(primitive, inputs, params, error)
     if type(value) is not _ndarray:
-        value = np.asarray(value)
+        value = value if devices.in_use and devices.is_on_gpu(value) else np.asarray(value)
     dtype = value.dtype
     if tracked and dtype.kind == "f" and (tracked := tracked & context.recording):
         node = Node(primitive, inputs, params, value.shape, dtype, value, tracked)
@@ -266,8 +270,12 @@ def apply_call(primitive: Primitive, inputs: tuple[Node, ...], params: Params) -
             context.effects.append(call)
         return call
     primitive.infer(*inputs, **params)
-    values = quietly().run(primitive.evaluate, *[operand.value for operand in inputs], **params)
-    call = evaluated_call(primitive, inputs, params, [np.asarray(value) for value in values])
+    arrays = [operand.value for operand in inputs]
+    if devices.in_use and any(map(devices.is_on_gpu, arrays)):
+        values = devices.evaluate(primitive, inputs, params)
+    else:
+        values = [np.asarray(value) for value in quietly().run(primitive.evaluate, *arrays, **params)]
+    call = evaluated_call(primitive, inputs, params, values)
     if context.observer is not None:
         _observe(call, inputs)
     return call

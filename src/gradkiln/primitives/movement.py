@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -106,6 +107,7 @@ def _check_place(function: str, outer: Shape, place: Place, shape: Shape) -> Non
         raise IndexError(f"{function}: a part of shape {shape} at (start, step) {place} does not fit in shape {outer}")
 
 
+@functools.lru_cache(maxsize=1024)
 def python_slices(place: Place, shape: Shape) -> tuple[Any, ...]:
     """The NumPy index of a box. The ellipsis keeps a result of rank 0 an array."""
     slices: list[Any] = []

@@ -23,7 +23,8 @@ def _libm(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+    # The short form overflows to 0 where the true value is still a subnormal.
+    return 1 / (1 + np.exp(-x)) if x.min(initial=0) > -80 else np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
 sqrt = define_elementwise("sqrt", np.sqrt, "sqrt{f}({0})", lambda change, result, x: change / (result + result), cost=6)

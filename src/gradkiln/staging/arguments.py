@@ -89,7 +89,7 @@ class Arguments:
         if gradient is not None:
             self.gradients[position] = len(self.nodes)
             self.nodes.append(read(gradient))
-        return node.shape, node.dtype, is_number(leaf), node.tracked, is_leaf(node), gradient is None
+        return node.shape, node.dtype, type(node.value), is_number(leaf), node.tracked, is_leaf(node), gradient is None
 
     def rebuild(self, leaves: list[Any]) -> tuple[Any, dict[str, Any]]:
         return (leaves, {}) if self.structure is None else self.structure.unflatten(leaves)

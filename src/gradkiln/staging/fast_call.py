@@ -11,9 +11,10 @@ import numpy as np
 from gradkiln.array.cell import EPOCH
 from gradkiln.array.scope import ABSENT
 from gradkiln.array.tensor import Tensor
-from gradkiln.backends.executable import allocate, contiguous
+from gradkiln.backends.executable import allocate
 from gradkiln.core.basics import zeros
 from gradkiln.core.context import context
+from gradkiln.core.devices import CPU, is_on_gpu
 from gradkiln.core.node import Node, next_serial
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.specialization import Specialization
@@ -29,7 +30,7 @@ def fast_call(specialization: Specialization, arguments: Arguments, otherwise: E
     trace = specialization.trace
     if (
         not arguments.is_flat
-        or specialization.differentiable
+        or (specialization.differentiable and trace.updates)
         # An assignment of a constant, as by `train()`, still stands for as long as the epoch does.
         or any(template.results or not template.structure.is_leaf() for *_, template in trace.stores)
         or trace.argument_writes
@@ -54,6 +55,7 @@ class _Writer:
         self.checks: list[str] = []
         self.before: list[str] = []
         self.after: list[str] = []
+        self.operands: list[str] = []  # The arguments as nodes that a derivative can keep.
         self.fixed: dict[int, np.ndarray] = {}
 
     def name(self, value: Any) -> str:
@@ -74,21 +76,22 @@ class _Writer:
             self.checks.append(equal if type(leaf) in (int, str) else f"{array} is {name(leaf)}")
             return
         slot = self.arguments.inputs[position]
-        shape, dtype = self.arguments.nodes[slot].type
+        (shape, dtype), value = self.arguments.nodes[slot].type, self.arguments.nodes[slot].value
         self.checks.append(f"type({array}) is {name(type(leaf))}")
         if type(leaf) is Tensor:
             self.checks.append(f"(n{position} := {array}._node) is not None and not n{position}.tracked")
             self.checks.append(f"{array}._cell is None and {array}._grad is None")
-            self.checks.append(f"(d{position} := n{position}.value) is not None")
+            self.checks.append(f"type(d{position} := n{position}.value) is {name(type(value))}")
             array = f"d{position}"
         if type(leaf) is not float:
             self.checks.append(f"{array}.shape == {name(shape)} and {array}.dtype == {name(dtype)}")
-        buffer = self._buffer(slot, shape, dtype)
+        buffer = None if is_on_gpu(value) else self._buffer(slot, shape, dtype)
         self.before.append(f"{buffer}[...] = {array}" if buffer else f"point({slot}, contiguous({array}))")
 
     def _result(self, index: int, shape: Any, dtype: Any) -> None:
         slot = len(self.specialization.trace.body.inputs) + index
-        buffer, type_ = self._buffer(slot, shape, dtype), f"{self.name(shape)}, {self.name(dtype)}"
+        buffer = self._buffer(slot, shape, dtype) if self.specialization.executable.device == CPU else None
+        type_ = f"{self.name(shape)}, {self.name(dtype)}"
         if buffer is None:
             self.before += [f"o{index} = empty({type_})", f"point({slot}, o{index})"]
         value = f"{buffer}.copy()" if buffer else f"o{index}"
@@ -116,6 +119,9 @@ class _Writer:
                 self.checks.append(f"{name(variable.home)}.cell_contents is {name(variable.value)}")
         count = len(self.arguments.leaves)
         results = [f"r{index}" for index in range(len(executable.result_types))]
+        if specialization.differentiable:
+            operands = f"({''.join(f'{node}, ' for node in self.operands)}*{name(specialization)}.state_nodes,)"
+            self.after.append(f"{name(specialization.attach_derivative)}({operands}, [{', '.join(results)}])")
         if trace.returned.structure.is_leaf() and results:
             returned = results[0]
         else:
@@ -141,7 +147,9 @@ class _Writer:
             " return otherwise(*arguments, **keywords)",
         ]
         self.names.update(context=context, EPOCH=EPOCH, Tensor=Tensor, Node=Node, next_serial=next_serial)
-        self.names.update(new=object.__new__, empty=np.empty, contiguous=contiguous, otherwise=otherwise)
+        self.names.update(
+            new=object.__new__, empty=executable.empty, contiguous=executable.contiguous, otherwise=otherwise
+        )
         self.names.update(executable=executable, call=executable.call, point=executable.point)
         exec(compile("\n".join(lines), __file__, "exec"), self.names)
         return self.names["entry"]

@@ -11,12 +11,13 @@ import numpy as np
 from gradkiln.array.autograd import SPENT
 from gradkiln.array.cell import EPOCH, Cell, Turn, advance_epoch
 from gradkiln.array.scope import ABSENT, attributes
-from gradkiln.array.tensor import Tensor, assign, is_data, is_leaf, mutate, read, rebind, wrap
-from gradkiln.backends.executable import allocate, contiguous
+from gradkiln.array.tensor import Tensor, assign, device_of, is_data, is_leaf, mutate, read, rebind, wrap
+from gradkiln.backends.executable import Executable, allocate
 from gradkiln.backends.selection import compile_function, make_executable
+from gradkiln.core import devices
 from gradkiln.core.body import Body
 from gradkiln.core.context import AUTOGRAD, context
-from gradkiln.core.node import Node, constant, evaluated_call, results, stop_gradient
+from gradkiln.core.node import Node, constant, evaluated_call, result, stop_gradient
 from gradkiln.core.traversal import ordered
 from gradkiln.primitives.calls import CALL, Runner
 from gradkiln.staging.arguments import Arguments
@@ -62,12 +63,16 @@ def _matches(state: State, tensor: Any) -> bool:
 class Specialization:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.executable = make_executable(trace.body, trace.updates)
+        assert trace.arguments is not None
+        self.has_gpu_argument = any(devices.is_on_gpu(node.value) for node in trace.arguments.nodes)
+        device = self._device_for([state.tensor for state in trace.state])
+        self.executable = make_executable(trace.body, trace.updates, device)
         self.own_turn = Turn()
         self.turns: list[Turn] = []
         self.epoch = [-1]  # The epoch at which a call last left everything ready for the next.
         self.tensors: list[Tensor] = []
         self.bound: dict[int, Any] = {}  # What each slot of state was last filled from.
+        self.state_nodes: tuple[Node, ...] = ()  # What the state is as of `epoch`, if results are differentiable.
         self.fast_calls: dict[Any, Any] = {}
         self.differentiable = _differentiable_results(trace)
         body = trace.body
@@ -75,7 +80,6 @@ class Specialization:
             Body(body.inputs, [body.outputs[index] for index in self.differentiable], body.effects),
             functools.partial(compile_function, lock=self.own_turn.lock),
         )
-        assert trace.arguments is not None
         # The key holds identities, so those objects must outlive it; the example's arrays need not.
         self.constants = {
             position: leaf
@@ -93,6 +97,11 @@ class Specialization:
                 return False
         return True
 
+    def _device_for(self, tensors: list[Tensor]) -> str:
+        """A function runs on the GPU if anything that it reads is there."""
+        on_gpu = devices.in_use and (self.has_gpu_argument or devices.CUDA in map(device_of, tensors))
+        return devices.CUDA if on_gpu else devices.CPU
+
     def _state_holds(self, tensors: list[Any]) -> bool:
         trace = self.trace
         return (
@@ -103,6 +112,7 @@ class Specialization:
             )
             and all((tensor._grad is not None) == had for tensor, had in trace.gradients_before.items())
             and all(map(_matches, trace.state, tensors))
+            and self._device_for(tensors) == self.executable.device
             and all(state.gradient_of is None or state.gradient_of._grad_cell is state.tensor for state in trace.state)
         )
 
@@ -121,7 +131,7 @@ class Specialization:
         places = [entry[:2] for entry in self.trace.attributes if not is_same(attribute(*entry[:2]), entry[2])]
         places += [(state.owner, state.name) for state in self.trace.state if not _matches(state, state.fetch())]
         names += [f"{type(owner).__name__}.{name}" for owner, name in places if owner is not None]
-        return names[0] if names else "the shape or gradient of a tensor that it uses"
+        return names[0] if names else "the shape, device or gradient of a tensor that it uses"
 
     def _turns_for(self, tensors: list[Any]) -> list[Turn]:
         """The locks of the cells. The arena is safe too, since the first of them is taken on every call."""
@@ -157,30 +167,39 @@ class Specialization:
             _check_writable(arguments, position)
         if executable.is_running:
             raise RuntimeError("jit: a host callback called the compiled function that it belongs to; call another")
+        if executable.device != devices.CPU:
+            for tensor in arguments.tensors() + ([] if ready else tensors):
+                if device_of(tensor) == devices.CPU and tensor.shape:
+                    devices.require_movable("jit", read(tensor))
         self.epoch[0] = -1
         if not ready:
             self._adopt_gradients()
         operands = self._operands(arguments, tensors) if self.differentiable else ()
         if not ready or self.differentiable:
             self._bind(tensors)
-        arrays = [np.empty(*type_) for type_ in executable.result_types]
+        arrays = [executable.empty(*type_) for type_ in executable.result_types]
         for slot, node in enumerate(arguments.nodes):
-            executable.point(slot, contiguous(node.value))
+            executable.point(slot, executable.contiguous(node.value))
         for slot, array in enumerate(arrays, len(trace.body.inputs)):
             executable.point(slot, array)
         if status := executable.call():
             executable.raise_failure(status)
 
-        nodes = [constant(array) for array in arrays]
+        outputs = [wrap(constant(array)) for array in arrays]
         if self.differentiable:
-            call = evaluated_call(CALL, operands, self.runner.params, [arrays[index] for index in self.differentiable])
-            for index, node in zip(self.differentiable, results(call)):
-                nodes[index] = node
-        outputs = [wrap(node) for node in nodes]
+            self.state_nodes = operands[trace.argument_count :]
+            self.attach_derivative(operands, outputs)
         self._commit(arguments, tensors, outputs)
         if EPOCH[0] == epoch:
             self.epoch[0] = epoch
         return trace.returned.fill(outputs)
+
+    def attach_derivative(self, operands: tuple[Node, ...], outputs: list[Any]) -> None:
+        """Put the differentiable results on the tape, as one operation that a derivative will run again."""
+        values = [outputs[index]._node.value for index in self.differentiable]
+        call = evaluated_call(CALL, operands, self.runner.params, values)
+        for place, index in enumerate(self.differentiable):
+            outputs[index]._node = result(call, place)
 
     def input_values(self, arguments: Arguments) -> list[np.ndarray]:
         """What a call now would read, slot by slot."""
@@ -206,9 +225,9 @@ class Specialization:
     def _bind(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         for slot, (state, tensor) in enumerate(zip(self.trace.state, tensors), self.trace.argument_count):
-            source = _claim(tensor, writing=state.final is not None)
+            source = _claim(tensor, self.executable, writing=state.final is not None)
             if self.bound.get(slot) is not source:
-                self.executable.point(slot, contiguous(source))
+                self.executable.point(slot, self.executable.contiguous(source))
                 self.bound[slot] = source
 
     def _commit(self, arguments: Arguments, tensors: list[Tensor], outputs: list[Tensor]) -> None:
@@ -240,7 +259,7 @@ class Specialization:
             elif isinstance(argument, Tensor):
                 assign(argument, read(outputs[index]))
             elif isinstance(argument, np.ndarray):
-                argument[...] = read(outputs[index]).value
+                argument[...] = outputs[index].numpy()
         for position, found in trace.argument_gradients.items():
             arguments.leaves[position].grad = None if found is None else outputs[found]
         for number, contents in trace.container_writes.items():
@@ -268,7 +287,7 @@ def _check_writable(arguments: Arguments, position: int) -> None:
     raise ValueError(f"jit: the function changes an argument in place, but got {problem}")
 
 
-def _claim(tensor: Tensor, *, writing: bool) -> np.ndarray:
+def _claim(tensor: Tensor, executable: Executable, *, writing: bool) -> np.ndarray:
     """The array that holds the tensor's value for compiled code. For `writing`, the tensor gives up its own."""
     cell, node = tensor._cell, tensor._node
     assert cell is not None
@@ -281,12 +300,17 @@ def _claim(tensor: Tensor, *, writing: bool) -> np.ndarray:
         return node.value
     if cell.storage is None and not writing:
         return node.value
-    if cell.storage is None or (cell.storage.shape, cell.storage.dtype) != node.type:
-        cell.storage, cell.current = allocate(*node.type), False
+    # Step counts and the random counter stay on the CPU, where other functions use them too.
+    device = executable.device if node.shape else devices.device_of(node.value)
+    storage = cell.storage
+    if storage is None or (storage.shape, storage.dtype) != node.type or devices.device_of(storage) != device:
+        cell.storage, cell.current = (allocate if device == devices.CPU else executable.empty)(*node.type), False
         advance_epoch()
+    assert cell.storage is not None
     if not cell.current:
-        cell.storage[...] = node.value
+        cell.storage[...] = devices.moved(node.value, device)
         cell.current, cell.requires_grad = True, is_leaf(node)
     if writing:
         tensor._node, tensor._scope = None, None
+        advance_epoch()  # Another function may be holding that node as the tensor's value.
     return cell.storage

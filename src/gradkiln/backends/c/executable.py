@@ -10,31 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.backends.c.headers import header
 from gradkiln.backends.c.processes import side_by_side
 from gradkiln.backends.c.render import HOST_FAILED, INTERRUPTED, Source, Table, host_calls
-from gradkiln.backends.c.runtime import HostFunction, Runtime, get_num_threads
+from gradkiln.backends.c.runtime import HostFunction, Runtime, as_builtin, get_num_threads
 from gradkiln.backends.c.toolchain import Toolchain
-from gradkiln.backends.executable import Executable, allocate
+from gradkiln.backends.executable import Executable, allocate, raise_check_failure
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.pipeline import compile_body
 from gradkiln.compiler.program import Program
 from gradkiln.core.body import Body
-from gradkiln.core.context import describe_source
 from gradkiln.core.node import Type, quietly
-from gradkiln.primitives.indexing import CHECKED_INDEX, index_error
 
-_BRIEF_CYCLES = 20_000
+_BRIEF_CYCLES = 100_000
 """A call this short keeps the interpreter's lock: giving it up and taking it back would be much of its time."""
 
 _UNIT_CHARACTERS = 10_000
 """Generated C of this length is worth a compiler process of its own."""
-
-_ENTRY = """
-#if defined(_WIN32)
-__declspec(dllexport)
-#endif
-int gk_run(void *const *table) {{ return {name}(table); }}
-"""
 
 
 def _array_at(address: int | None, shape: Any, dtype: Any) -> np.ndarray:
@@ -59,7 +51,8 @@ class NativeExecutable(Executable):
             ) from None
         source = Source(program.target)
         name = source.add(program, timed=timed is not None)
-        self.source = source.text() + _ENTRY.format(name=name)
+        entry = "\n" + header("entry").replace("GK_PROGRAM", name)
+        self.source = source.text() + entry
 
         self.layout = layout = Table(program)
         self.table = (ctypes.c_void_p * layout.size)()
@@ -76,10 +69,13 @@ class NativeExecutable(Executable):
         self.table[layout.runtime] = ctypes.addressof(self.runtime)
         brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
         *units, last = source.units(min(get_num_threads(), 1 + sum(map(len, source.parts)) // _UNIT_CHARACTERS))
-        load = functools.partial(toolchain.load, *units, last + _ENTRY.format(name=name), keep_gil=brief)
+        load = functools.partial(toolchain.load, *units, last + entry)
         connect = functools.partial(self.runtime.connect, toolchain, serial=timed is not None)
         self.library = side_by_side(load, connect) if hosted else load()
-        self.call = functools.partial(self.library.gk_run, ctypes.byref(self.table))
+        if brief:
+            self.call = as_builtin(self.library, self.table)
+        else:
+            self.call = functools.partial(self.library.gk_run, ctypes.byref(self.table))
 
     def point(self, slot: int, array: np.ndarray) -> None:
         super().point(slot, array)
@@ -111,10 +107,4 @@ class NativeExecutable(Executable):
             raise error or KeyboardInterrupt
         node, value = self.program.failures[status - 1], int(self.failure[status])
         self.failure[0] = 0
-        try:
-            if node.primitive is CHECKED_INDEX:
-                raise index_error(value, **node.params)
-            node.primitive.evaluate(np.array(False), **node.params)
-        except Exception as error:
-            error.add_note(f"in compiled code, from {describe_source(node.source)}")
-            raise
+        raise_check_failure(node, value)

@@ -67,7 +67,8 @@ class ProductWriter:
 
     def _start(self, access: Access, *terms: tuple[str, int]) -> str:
         base, offset = self.pointer(access)
-        return f"{base} + {affine(offset, [*zip([*positions(self.product)[:-2], 'row', 'column'], access.strides), *terms])}"
+        names = [*positions(self.product)[:-2], "row", "column"]
+        return f"{base} + {affine(offset, [*zip(names, access.strides), *terms])}"
 
     def _block(self, widths: tuple[int, ...]) -> list[str]:
         product, size, step = self.product, self.product.depth[0].size, self.tiling.block_depth

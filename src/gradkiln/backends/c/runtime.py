@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import operator
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln.backends.c.headers import header
 from gradkiln.backends.c.toolchain import Toolchain
 
 _MOST_THREADS = 256
+_METH_NOARGS = 4
 _PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_NormalizeException")
 HostFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
@@ -42,6 +44,35 @@ def _address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
+def _lend_python(library: ctypes.CDLL, names: Sequence[str]) -> None:
+    """Fill in the library's `gk_python` with these functions of the interpreter."""
+    addresses = [_address(getattr(ctypes.pythonapi, name)) for name in names]
+    (ctypes.c_void_p * len(names)).in_dll(library, "gk_python")[:] = addresses
+
+
+class _MethodDefinition(ctypes.Structure):
+    """`PyMethodDef`, of Python's stable ABI."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def as_builtin(library: ctypes.CDLL, table: ctypes.Array[Any]) -> Callable[[], int]:
+    """The library's program on `table`, as a built-in function. It holds the interpreter's lock while it runs."""
+    _lend_python(library, ("PyLong_AsVoidPtr", "PyLong_FromLong"))
+    definition = _MethodDefinition(b"compiled", _address(library.gk_builtin), _METH_NOARGS, None)
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
+    # In the place of its module, the function holds what it points into.
+    kept = definition, library, table
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(definition), ctypes.addressof(table), kept
+    )
+
+
 def services_source() -> str:
     return "\n".join(["#define _GNU_SOURCE", "#include <stdint.h>", header("runtime"), header("pool")])
 
@@ -54,9 +85,7 @@ def _services(toolchain: Toolchain) -> ctypes.CDLL:
     if not _loaded:
         # Never unloaded, since its threads never end.
         library = toolchain.build(services_source(), use=lambda path: ctypes.CDLL(str(path)))
-        (ctypes.c_void_p * len(_PYTHON)).in_dll(library, "gk_python")[:] = [
-            _address(getattr(ctypes.pythonapi, name)) for name in _PYTHON
-        ]
+        _lend_python(library, _PYTHON)
         _loaded.append(library)
     return _loaded[0]
 

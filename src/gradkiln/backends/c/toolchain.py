@@ -134,9 +134,9 @@ class Toolchain:
 
         return cache.fetch(cache.digest(self._identity, *self.flags, *sources) + _SUFFIX, make, use)
 
-    def load(self, *sources: str, keep_gil: bool = False) -> ctypes.CDLL:
+    def load(self, *sources: str) -> ctypes.CDLL:
         """The library, which stays loaded for as long as it or one of its functions is referred to."""
-        library = self.build(*sources, use=lambda path: (ctypes.PyDLL if keep_gil else ctypes.CDLL)(str(path)))
+        library = self.build(*sources, use=lambda path: ctypes.CDLL(str(path)))
         # A process can map only so many files.
         weakref.finalize(library, _unload, library._handle).atexit = False
         return library
