@@ -190,7 +190,7 @@ MISTAKES = [
     (lambda: nn.LayerNorm(2)(np.ones(2)), TypeError, "layer_norm: the input is float64"),
     (lambda: nn.Linear(2, 2)(ones(2, 3)), ValueError, r"linear.*\(2, 3\).*in_features"),
     (lambda: nn.Linear(2.5, 2), TypeError, "Linear: sizes must be integers"),
-    (lambda: nn.Linear(2, 2, device="cuda"), ValueError, "Linear: got device 'cuda'"),
+    (lambda: nn.Linear(2, 2, device="tpu"), ValueError, "Linear: got device 'tpu'"),
     (lambda: nn.Linear(2, 2).to(gk.int32), TypeError, "to: got type int32"),
     (lambda: nn.Module()(1), NotImplementedError, "forward"),
     (lambda: nn.Sequential([nn.Tanh()]), TypeError, "one by one"),

@@ -164,7 +164,7 @@ RECORDS = [
     same(
         "zeros", call((2, 3), np.int8), bad=[(call(2, 3), TypeError, "as a tuple"), (call(-1), ValueError, "negative")]
     ),
-    same("ones", call((), np.float64), bad=[(call(2, device="cuda"), ValueError, "'cpu'")]),
+    same("ones", call((), np.float64), bad=[(call(2, device="tpu"), ValueError, "'cpu'")]),
     same("zeros_like", call(MATRIX)),
     same("ones_like", call(MASK)),
     same("full", call((2, 2), uniform(2)), call(2, 7), bad=[(call(2, 300, np.int8), OverflowError, "does not fit")]),

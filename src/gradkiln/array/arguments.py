@@ -1,4 +1,4 @@
-"""What the namespace's functions share: PyTorch's spellings, the one device, and results that equal their input."""
+"""What the namespace's functions share: PyTorch's spellings, and results that equal their input."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from gradkiln.core.node import IDENTITY, Node, apply
 
 Result = TypeVar("Result")
 
-DEVICE = "cpu"
 _SPELLINGS = {"dim": "axis", "dims": "axis", "keepdim": "keepdims"}
 
 
@@ -35,11 +34,6 @@ def accepts_dim(
         return function(*arguments, **keywords)
 
     return respelled
-
-
-def check_device(function: str, device: Any) -> None:
-    if device is not None and str(device) != DEVICE:
-        raise ValueError(f"{function}: got device {device!r}, but tensors live on {DEVICE!r}; leave device= out")
 
 
 def distinct(source: Node, node: Node) -> Node:

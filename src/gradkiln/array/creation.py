@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.arguments import check_device, derived
+from gradkiln.array.arguments import derived
 from gradkiln.array.indexing import converted
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core import basics
-from gradkiln.core.basics import broadcast_to, cast, reshape, where
+from gradkiln.core.basics import broadcast_to, cast, reshape, transfer, where
+from gradkiln.core.devices import as_device, device_of
 from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, default_float, float64, int64
 from gradkiln.core.node import Node, constant
@@ -25,21 +26,22 @@ from gradkiln.primitives.movement import iota, iota_along, size_value
 from gradkiln.primitives.transcendental import power
 
 
-def _dtype(function: str, dtype: Any, device: Any, default: DType) -> DType:
-    check_device(function, device)
+def _dtype(function: str, dtype: Any, default: DType) -> DType:
     return default if dtype is None else as_dtype(function, dtype)
 
 
-def _made(node: Node, requires_grad: bool) -> Tensor:
+def _made(function: str, node: Node, device: Any, requires_grad: bool) -> Tensor:
+    if device is not None:
+        node = transfer(node, as_device(function, device))
     return wrap(node).requires_grad_() if requires_grad else wrap(node)
 
 
-def _filled(function: str, shape: Any, value: Any, dtype: DType, requires_grad: bool) -> Tensor:
+def _filled(function: str, shape: Any, value: Any, dtype: DType, device: Any, requires_grad: bool) -> Tensor:
     shape = as_shape(function, shape)
     fill = converted(function, value, basics.zeros((), dtype))
     if broadcast_shapes(function, fill.shape, shape) != shape:
         raise ValueError(f"{function}: a fill value of shape {fill.shape} does not broadcast to {shape}")
-    tensor = derived(fill, broadcast_to(fill, shape))
+    tensor = derived(fill, transfer(broadcast_to(fill, shape), as_device(function, device)))
     return tensor.requires_grad_() if requires_grad else tensor
 
 
@@ -47,12 +49,18 @@ def _constant_maker(name: str, value: int, summary: str) -> tuple[Callable[..., 
     def of_shape(shape: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
         if isinstance(dtype, int):
             raise TypeError(f"{name}: got the sizes one by one; pass them as a tuple, as in {name}(({shape}, {dtype}))")
-        dtype = _dtype(name, dtype, device, default_float())
-        return _made(basics.full(as_shape(name, shape), value, dtype), requires_grad)
+        dtype = _dtype(name, dtype, default_float())
+        return _made(name, basics.full(as_shape(name, shape), value, dtype), device, requires_grad)
 
     def like(x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
         node = node_of(like.__name__, x)
-        return _made(basics.full(node.shape, value, _dtype(like.__name__, dtype, device, node.dtype)), requires_grad)
+        device = device or device_of(node.value)
+        return _made(
+            like.__name__,
+            basics.full(node.shape, value, _dtype(like.__name__, dtype, node.dtype)),
+            device,
+            requires_grad,
+        )
 
     of_shape.__name__ = of_shape.__qualname__ = name
     like.__name__ = like.__qualname__ = f"{name}_like"
@@ -68,7 +76,7 @@ empty, empty_like = _constant_maker("empty", 0, "A tensor to be filled, holding 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor with `fill_value`, which may be a tensor, in every place."""
     natural = node_of("full", fill_value).dtype if dtype is None else dtype
-    return _filled("full", shape, fill_value, _dtype("full", dtype, device, natural), requires_grad)
+    return _filled("full", shape, fill_value, _dtype("full", dtype, natural), device, requires_grad)
 
 
 def full_like(
@@ -76,7 +84,8 @@ def full_like(
 ) -> Tensor:
     """`full` with the shape and type of x."""
     node = node_of("full_like", x)
-    return _filled("full_like", node.shape, fill_value, _dtype("full_like", dtype, device, node.dtype), requires_grad)
+    device = device or device_of(node.value)
+    return _filled("full_like", node.shape, fill_value, _dtype("full_like", dtype, node.dtype), device, requires_grad)
 
 
 def _known(value: Any) -> Any:
@@ -106,17 +115,19 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step cannot be 0; leave it out for a step of 1")
     whole = all(isinstance(value, int | Dim) for value in (start, stop, step))
-    dtype = _dtype("arange", dtype, device, int64 if whole else default_float())
+    dtype = _dtype("arange", dtype, int64 if whole else default_float())
     if whole and all(type(value) is Dim or abs(value) < 2**62 for value in (start, stop, step)):
         count = (stop - start + step - (1 if step > 0 else -1)) // step
         node = iota(0 if is_negative(count) else count)
         node = node if step == 1 else node * step
-        return _made(cast(node if start == 0 else node + size_value(start, int64), dtype), requires_grad)
+        return _made(
+            "arange", cast(node if start == 0 else node + size_value(start, int64), dtype), device, requires_grad
+        )
     if not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange: got start {start}, stop {stop} and step {step}; all must be finite")
     if whole and dtype.kind != "f":
-        return _made(constant(np.array(range(start, stop, step), dtype)), requires_grad)
-    return _made(cast(constant(np.arange(start, stop, step, dtype=float64)), dtype), requires_grad)
+        return _made("arange", constant(np.array(range(start, stop, step), dtype)), device, requires_grad)
+    return _made("arange", cast(constant(np.arange(start, stop, step, dtype=float64)), dtype), device, requires_grad)
 
 
 def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> tuple[Node, DType]:
@@ -145,8 +156,8 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, which may be tensors."""
     values, natural = _spaced("linspace", start, stop, num, endpoint)
-    dtype = _dtype("linspace", dtype, device, natural)
-    return _made(cast(values if dtype.kind == "f" else floor(values), dtype), requires_grad)
+    dtype = _dtype("linspace", dtype, natural)
+    return _made("linspace", cast(values if dtype.kind == "f" else floor(values), dtype), device, requires_grad)
 
 
 def logspace(
@@ -154,7 +165,7 @@ def logspace(
 ) -> Tensor:
     """`base` to the powers `linspace(start, stop, num)`."""
     values, natural = _spaced("logspace", start, stop, num, endpoint)
-    return wrap(cast(power(node_of("logspace", base, float64), values), _dtype("logspace", dtype, None, natural)))
+    return wrap(cast(power(node_of("logspace", base, float64), values), _dtype("logspace", dtype, natural)))
 
 
 def diagonal_offsets(rows: Any, columns: Any) -> Node:
@@ -178,8 +189,8 @@ def eye(
 ) -> Tensor:
     """A matrix with ones on diagonal `k` and zeros elsewhere."""
     shape = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    dtype = _dtype("eye", dtype, device, default_float())
-    return _made(cast(equal(diagonal_offsets(*shape), _offset(k)), dtype), requires_grad)
+    dtype = _dtype("eye", dtype, default_float())
+    return _made("eye", cast(equal(diagonal_offsets(*shape), _offset(k)), dtype), device, requires_grad)
 
 
 def identity(n: Any, dtype: Any = None) -> Tensor:

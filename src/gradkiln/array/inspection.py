@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln.array.arguments import DEVICE, check_device
 from gradkiln.array.cell import advance_epoch
 from gradkiln.array.operands import as_tensor, is_weak, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core import dtypes
 from gradkiln.core.basics import zeros
+from gradkiln.core.devices import CPU, CUDA, as_device
 from gradkiln.core.dtypes import DType, as_dtype
 from gradkiln.core.shapes import MAXIMUM_RANK, Shape
 
@@ -137,18 +137,22 @@ class NamespaceInfo:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAXIMUM_RANK}
 
     def default_device(self) -> str:
-        return DEVICE
+        return CPU
 
     def devices(self) -> list[str]:
-        return [DEVICE]
+        try:
+            as_device("devices", CUDA)
+        except RuntimeError:
+            return [CPU]
+        return [CPU, CUDA]
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType | None]:
-        check_device("default_dtypes", device)
+        as_device("default_dtypes", device)
         whole = dtypes.int64
         return {"real floating": dtypes.default_float(), "complex floating": None, "integral": whole, "indexing": whole}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        check_device("dtypes", device)
+        as_device("dtypes", device)
         return {dtype.name: dtype for dtype in dtypes.ALL if kind is None or isdtype(dtype, kind)}
 
 

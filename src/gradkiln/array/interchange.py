@@ -6,31 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.arguments import check_device, derived
+from gradkiln.array.arguments import derived
 from gradkiln.array.operands import Scalar, node_of
-from gradkiln.array.tensor import Tensor, read, value_of, wrap
-from gradkiln.core.basics import cast
+from gradkiln.array.tensor import Tensor, device_of, read, value_of, wrap
+from gradkiln.core.basics import cast, transfer
+from gradkiln.core.devices import CPU, as_device
 from gradkiln.core.dtypes import SUPPORTED, DType, as_dtype
 from gradkiln.core.node import constant, stop_gradient
 
 DLPACK_CPU = (1, 0)
 
 
-def _optional_dtype(function: str, dtype: Any, device: Any) -> DType | None:
-    check_device(function, device)
+def _optional_dtype(function: str, dtype: Any) -> DType | None:
     return None if dtype is None else as_dtype(function, dtype)
 
 
-def _copied(function: str, data: Any, dtype: DType | None) -> Tensor:
+def _copied(function: str, data: Any, dtype: DType | None, device: Any = None) -> Tensor:
     try:
         node = node_of(function, data, dtype)
     except OverflowError as error:
         raise OverflowError(f"{function}: {error}; choose a wider dtype") from None
+    if device is not None:
+        node = transfer(node, as_device(function, device))
     # Nodes never change, so only memory that belongs to another library needs a real copy.
     return derived(node, node * 1 if isinstance(data, Tensor) and data._foreign else node)
 
 
-def _shared(function: str, data: Any, dtype: DType | None) -> Tensor:
+def _stays(function: str, x: Tensor, device: Any) -> bool:
+    return device is None or as_device(function, device) == device_of(x)
+
+
+def _shared(function: str, data: Any, dtype: DType | None, device: Any) -> Tensor:
+    if as_device(function, device) not in (None, CPU):
+        raise ValueError(f"{function}: moving to {device!r} needs a copy; leave copy=False out")
     try:
         array = np.asarray(data, dtype, copy=False)
     except ValueError:
@@ -44,26 +52,26 @@ def _shared(function: str, data: Any, dtype: DType | None) -> Tensor:
 
 def tensor(data: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A new tensor with a copy of `data` and no history. Arrays keep their type; Python floats take the default."""
-    result = wrap(stop_gradient(read(_copied("tensor", data, _optional_dtype("tensor", dtype, device)))))
+    result = wrap(stop_gradient(read(_copied("tensor", data, _optional_dtype("tensor", dtype), device))))
     return result.requires_grad_() if requires_grad else result
 
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """`obj` as a tensor, keeping derivatives. Another library's array is copied, unless `copy=False` shares it."""
-    dtype = _optional_dtype("asarray", dtype, device)
+    dtype = _optional_dtype("asarray", dtype)
     if isinstance(obj, Tensor) and type(obj) is not Scalar:
-        if not copy and (dtype is None or dtype == obj.dtype):
+        if not copy and (dtype is None or dtype == obj.dtype) and _stays("asarray", obj, device):
             return obj
         if copy is False:
-            raise ValueError(f"asarray: converting {obj.dtype} to {dtype} needs a copy; leave copy=False out")
-    return _shared("asarray", obj, dtype) if copy is False else _copied("asarray", obj, dtype)
+            raise ValueError(f"asarray: converting {obj.dtype} to {dtype or device} needs a copy; leave copy=False out")
+    return (_shared if copy is False else _copied)("asarray", obj, dtype, device)
 
 
 def array(obj: Any, /, dtype: Any = None, *, copy: bool | None = True, device: Any = None) -> Tensor:
     """A new tensor from data or from nested lists of tensors, keeping derivatives."""
     if not copy:
         return asarray(obj, dtype, device=device, copy=copy)
-    return _copied("array", obj, _optional_dtype("array", dtype, device))
+    return _copied("array", obj, _optional_dtype("array", dtype), device)
 
 
 def copy(x: Any, /) -> Tensor:
@@ -73,21 +81,21 @@ def copy(x: Any, /) -> Tensor:
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """x converted to `dtype`. With `copy=False`, a tensor that has that type is returned itself."""
-    check_device("astype", device)
     dtype = as_dtype("astype", dtype)
-    if isinstance(x, Tensor) and (copy or type(x) is Scalar or x.dtype != dtype):
-        return _copied("astype", x, dtype)
-    return x if isinstance(x, Tensor) else wrap(cast(node_of("astype", x), dtype))
+    if isinstance(x, Tensor) and (copy or type(x) is Scalar or x.dtype != dtype or not _stays("astype", x, device)):
+        return _copied("astype", x, dtype, device)
+    if isinstance(x, Tensor):
+        return x
+    return wrap(transfer(cast(node_of("astype", x), dtype), as_device("astype", device)))
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor from any library's array on the CPU. It is a copy, unless `copy=False` shares the memory."""
-    check_device("from_dlpack", device)
     if isinstance(x, Tensor):
-        return x if copy is False else tensor(x)
+        return asarray(x, device=device, copy=False) if copy is False else tensor(x, device=device)
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method; use gk.asarray")
-    return (_shared if copy is False else _copied)("from_dlpack", np.from_dlpack(x), None)
+    return (_shared if copy is False else _copied)("from_dlpack", np.from_dlpack(x), None, device)
 
 
 def to_dlpack(

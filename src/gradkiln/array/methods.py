@@ -24,13 +24,13 @@ from gradkiln.array import (
     special,
     statistics,
 )
-from gradkiln.array.arguments import DEVICE, check_device
 from gradkiln.array.inspection import API_VERSIONS
 from gradkiln.array.linalg.norms import vector_norm
 from gradkiln.array.operands import as_tensor
 from gradkiln.array.operators import operators, store
-from gradkiln.array.tensor import Tensor
+from gradkiln.array.tensor import Tensor, device_of
 from gradkiln.core import dtypes
+from gradkiln.core.devices import CPU, CUDA, as_device
 from gradkiln.core.shapes import normalize_axis
 
 
@@ -60,7 +60,7 @@ class _Methods:
 
     @property
     def device(self: Any) -> str:
-        return DEVICE
+        return device_of(self)
 
     @property
     def itemsize(self: Any) -> int:
@@ -175,12 +175,13 @@ class _Methods:
         return searching.where(mask, interchange.asarray(value, self.dtype), self)
 
     def to(self: Any, *targets: Any, dtype: Any = None, device: Any = None) -> Tensor:
-        """The tensor in another type, or that of another tensor. The only device is "cpu"."""
+        """The tensor in another type or on another device ("cpu" or "cuda"), or like another tensor."""
         for target in targets:
             if isinstance(target, str) and not hasattr(dtypes, target) and target != "bool":
-                check_device("to", target)
+                device = target
             else:
-                dtype = target.dtype if isinstance(target, Tensor) else target
+                dtype, device = (target.dtype, target.device) if isinstance(target, Tensor) else (target, device)
+        device = as_device("to", device)
         return interchange.astype(self, self.dtype if dtype is None else dtype, copy=False, device=device)
 
     def type_as(self: Any, other: Tensor) -> Tensor:
@@ -188,15 +189,18 @@ class _Methods:
         return interchange.astype(self, other.dtype, copy=False)
 
     def to_device(self: Any, device: Any, /, *, stream: Any = None) -> Tensor:
-        """The tensor itself, as the only device is "cpu"."""
-        check_device("to_device", device)
+        """The tensor on "cpu" or "cuda"."""
         if stream is not None:
-            raise ValueError(f"to_device: got stream {stream!r}, but the CPU has no streams; leave it out")
-        return self
+            raise ValueError(f"to_device: got stream {stream!r}, but streams are not supported; leave it out")
+        return self.to(device=as_device("to_device", device))
 
     def cpu(self: Any) -> Tensor:
-        """The tensor itself."""
-        return self
+        """The tensor on the CPU."""
+        return self.to(device=CPU)
+
+    def cuda(self: Any) -> Tensor:
+        """The tensor on the GPU."""
+        return self.to(device=CUDA)
 
     def contiguous(self: Any) -> Tensor:
         """The tensor itself: no operation depends on how it lies in memory."""

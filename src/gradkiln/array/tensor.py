@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradkiln.array.cell import Cell, advance_epoch
+from gradkiln.core import devices
+from gradkiln.core.basics import transfer
 from gradkiln.core.context import AUTOGRAD, context
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import (
@@ -165,7 +167,7 @@ class Tensor:
             )
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             self.grad = None
-        assign(self, stop_gradient(read(value)))
+        assign(self, stop_gradient(read(value)), device_of(value))
 
     def numpy(self) -> np.ndarray:
         """The value as a read-only NumPy array, without a copy. `np.array(tensor)` gives one to write to."""
@@ -213,7 +215,8 @@ class Tensor:
         assert node is not None
         if node.value is None:
             return f"tensor(<traced {describe_type(*node.type)}>)"
-        notes = [np.array2string(node.value, separator=", ", prefix="tensor(")]
+        notes = [np.array2string(devices.moved(node.value, devices.CPU), separator=", ", prefix="tensor(")]
+        notes += ["device='cuda'"] if devices.is_on_gpu(node.value) else []
         notes += [f"shape={node.shape}"] if node.value.size == 0 else []
         notes += [] if node.dtype.name in ("float32", "int64", "bool") else [f"dtype={node.dtype}"]
         notes += ["requires_grad=True"] if node.tracked & AUTOGRAD else []
@@ -327,6 +330,12 @@ def _described(tensor: Tensor) -> Any:
     return read(tensor)
 
 
+def device_of(tensor: Tensor) -> str:
+    """Where the tensor's value is. One that is being traced has none, and counts as on the CPU."""
+    node, cell = tensor._node, tensor._cell
+    return devices.device_of(cell and cell.storage if node is None else node.value)
+
+
 def value_of(function: str, tensor: Tensor) -> np.ndarray:
     """The tensor's array, which must not be written to. Raises where a trace has no value for it."""
     value = read(tensor).value
@@ -339,7 +348,7 @@ def value_of(function: str, tensor: Tensor) -> np.ndarray:
             "outside; choose with gk.where or gk.cond; loop with gk.scan or gk.while_loop; print with gk.debug.print"
             + (_NUMPY_ADVICE if function == "numpy" else tensor._why_traced)
         )
-    return value
+    return devices.moved(value, devices.CPU) if devices.in_use else value
 
 
 def _single(function: str, tensor: Tensor) -> Any:
@@ -395,8 +404,10 @@ def rebind(tensor: Tensor, node: Node) -> None:
         advance_epoch()
 
 
-def assign(tensor: Tensor, node: Node) -> None:
-    """Give `tensor` a new value, with no questions asked. A parameter stays one."""
+def assign(tensor: Tensor, node: Node, device: str | None = None) -> None:
+    """Give `tensor` a new value, with no questions asked. A parameter stays one, and on the GPU unless told."""
+    if devices.in_use and (device or device_of(tensor) == devices.CUDA):
+        node = transfer(node, device or devices.CUDA)
     leaf = tensor.requires_grad if tensor._node is None and context.scope is None else is_leaf(read(tensor))
     rebind(tensor, as_leaf(node, tensor) if leaf else node)
 

@@ -20,11 +20,6 @@ from gradkiln.primitives.movement import size_value
 from gradkiln.primitives.reductions import reduce_sum
 
 
-def check_device(function: str, device: Any) -> None:
-    if device is not None and str(device) != "cpu":
-        raise ValueError(f"{function}: got device {device!r}, but modules keep their tensors on 'cpu'; leave it out")
-
-
 def float_type(function: str, dtype: Any) -> DType:
     dtype = default_float() if dtype is None else as_dtype(function, dtype)
     if dtype.kind != "f":

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.array.interchange import tensor
 from gradkiln.array.operands import Scalar, eagerly
 from gradkiln.array.tensor import Parameter, Tensor
 from gradkiln.core.context import context
+from gradkiln.core.devices import as_device
 from gradkiln.core.shapes import as_shape
-from gradkiln.nn.arguments import check_device, check_fraction, float_type
+from gradkiln.nn.arguments import check_fraction, float_type
 from gradkiln.nn.module import Module
 
 
@@ -21,9 +23,9 @@ class Layer(Module):
     def _parameter(self, shape: Any, device: Any, dtype: Any) -> Parameter:
         """Zeros that outlive any trace in which the layer is made."""
         name = type(self).__name__
-        check_device(name, device)
         with eagerly():
-            return Parameter(np.zeros(as_shape(name, shape), float_type(name, dtype)))
+            zeros = np.zeros(as_shape(name, shape), float_type(name, dtype))
+            return Parameter(tensor(zeros, device=as_device(name, device)))
 
     def _initialize(self) -> None:
         with eagerly():

@@ -13,10 +13,11 @@ from gradkiln.array.scope import attributes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Parameter, Tensor, assign, read, view_of, wrap
 from gradkiln.core import dtypes
-from gradkiln.core.basics import cast, zeros
+from gradkiln.core.basics import cast, transfer, zeros
 from gradkiln.core.context import context
+from gradkiln.core.devices import as_device
 from gradkiln.core.node import stop_gradient
-from gradkiln.nn.arguments import check_device, float_type
+from gradkiln.nn.arguments import float_type
 from gradkiln.nn.loading import IncompatibleKeys, load_state
 from gradkiln.nn.summary import summarize
 
@@ -249,13 +250,19 @@ class Module(Stateful):
                 parameter.grad = wrap(zeros(parameter.shape, parameter.dtype))
 
     def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> Self:
-        """Convert float parameters, their gradients and float buffers to `dtype`. They stay the same objects."""
+        """Move parameters, gradients and buffers to `device`, and floats to `dtype`. They stay the same objects."""
         for target in targets:
             if isinstance(target, str) and not target.startswith(("float", "double", "int", "uint")):
                 device = target
             else:
-                dtype = target.dtype if isinstance(target, Tensor) else target
-        check_device("to", device)
+                dtype, device = (target.dtype, target.device) if isinstance(target, Tensor) else (target, device)
+        device = as_device("to", device)
+        for tensor in [*self.parameters(), *self.buffers()]:
+            if device not in (None, tensor.device) and context.scope is None:
+                gradient = tensor.grad
+                assign(tensor, stop_gradient(read(tensor)), device)
+                tensor._grad_cell = None  # It would keep compiled steps on the old device.
+                tensor.grad = None if gradient is None else wrap(transfer(read(gradient), device))
         if dtype is None:
             return self
         dtype = float_type("to", dtype)

@@ -10,16 +10,17 @@ import numpy as np
 from gradkiln.array.operands import as_tensor, eagerly, node_of
 from gradkiln.array.tensor import Tensor, assign, read, wrap
 from gradkiln.core.basics import cast
+from gradkiln.core.devices import as_device
 from gradkiln.core.dtypes import float64
 from gradkiln.core.shapes import as_shape
 from gradkiln.nn import functional, init
-from gradkiln.nn.arguments import check_device, float_type, whole_number
+from gradkiln.nn.arguments import float_type, whole_number
 from gradkiln.nn.layer import Layer
 
 
 class _Normalization(Layer):
     def _make_weights(self, shape: Any, affine: bool, bias: bool, device: Any, dtype: Any) -> None:
-        check_device(type(self).__name__, device)
+        as_device(type(self).__name__, device)
         self.weight = self._parameter(shape, device, dtype) if affine else None
         self.bias = self._parameter(shape, device, dtype) if affine and bias else None
         self._initialize()
@@ -119,7 +120,7 @@ class _BatchNorm(_Normalization):
         starts = {"running_mean": statistic, "running_var": statistic, "num_batches_tracked": np.zeros((), np.int64)}
         for buffer, start in starts.items():
             with eagerly():
-                tensor = as_tensor(name, start) if track_running_stats else None
+                tensor = as_tensor(name, start).to(device=as_device(name, device)) if track_running_stats else None
             self.register_buffer(buffer, tensor)
         self._make_weights(num_features, affine, bias, device, dtype)
 

@@ -140,6 +140,9 @@ class Optimizer(Stateful):
             group.update(loaded)
         for parameter, state in states.items():
             _take_over(self.state[parameter], state)
+            for value in self.state[parameter].values():
+                if isinstance(value, Tensor) and value.shape and value.device != parameter.device:
+                    assign(value, read(value), parameter.device)
 
     def _read_settings(self, function: str, saved: Mapping[str, Any]) -> dict[str, Any]:
         missing = [key for key in self.defaults if key not in saved and not isinstance(self.defaults[key], bool | None)]

@@ -22,6 +22,7 @@ from gradkiln.primitives import (
     reductions,
     special,
     transcendental,
+    transfer,
     windows,
 )
 
@@ -44,5 +45,6 @@ __all__ = [
     "reductions",
     "special",
     "transcendental",
+    "transfer",
     "windows",
 ]

@@ -85,6 +85,7 @@ class _Writer:
             array = f"d{position}"
         if type(leaf) is not float:
             self.checks.append(f"{array}.shape == {name(shape)} and {array}.dtype == {name(dtype)}")
+        self.operands.append(f"n{position}" if type(leaf) is Tensor else f"{name(constant)}({name(np.array)}({array}))")
         buffer = None if is_on_gpu(value) else self._buffer(slot, shape, dtype)
         self.before.append(f"{buffer}[...] = {array}" if buffer else f"point({slot}, contiguous({array}))")
 
