@@ -53,7 +53,7 @@ def is_crowded(stride: int, count: int, dtype: DType) -> bool:
 
 def vector_axis(product: Product) -> int:
     axes = [axis for axis, strides in enumerate(zip(product.left.strides, product.right.strides)) if strides == (0, 1)]
-    return max(axes, key=product.sizes.__getitem__)
+    return max(axes, key=product.sizes.__getitem__, default=-1)  # A target that does not pack may have none.
 
 
 def tile_products(block: Sequence[Statement], target: Target) -> None:

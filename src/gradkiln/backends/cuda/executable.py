@@ -75,7 +75,7 @@ class CudaExecutable(Executable):
         self.program = program = compile_for_cuda(body, updates)
         self.plan = plan = Plan(program)
         self.source, self.steps = plan.source, with_graphs(plan.steps)
-        self.module = cupy.RawModule(path=str(nvrtc.build(self.source, f"sm_{cupy.cuda.Device().compute_capability}")))
+        self.module = cupy.RawModule(path=nvrtc.build(self.source, f"sm_{cupy.cuda.Device().compute_capability}"))
         self.kernels = {name: self.module.get_function(name) for name in plan.kernel_names}
         self.arena = cupy.empty(program.arena_bytes, np.uint8)
         self.constants = [devices.moved(buffer.value, devices.CUDA) for buffer in plan.constants]

@@ -60,10 +60,10 @@ def compile_source(source: str, architecture: str, options: Sequence[str] = ()) 
         _call("DestroyProgram", ctypes.byref(program))
 
 
-def build(source: str, architecture: str) -> Path:
-    """The cached file of machine code."""
+def build(source: str, architecture: str) -> str:
+    """The path of the cached machine code."""
 
     def make(path: Path) -> None:
         path.write_bytes(compile_source(source, architecture))
 
-    return cache.fetch(f"{cache.digest(source, architecture, *OPTIONS, str(version()))}.cubin", make)
+    return cache.fetch(f"{cache.digest(source, architecture, *OPTIONS, str(version()))}.cubin", make, str)
