@@ -15,7 +15,7 @@ from gradkiln.backends.executable import allocate
 from gradkiln.core.basics import zeros
 from gradkiln.core.context import context
 from gradkiln.core.devices import CPU, is_on_gpu
-from gradkiln.core.node import Node, next_serial
+from gradkiln.core.node import Node, constant, next_serial
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.specialization import Specialization
 
