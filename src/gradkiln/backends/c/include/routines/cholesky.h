@@ -10,7 +10,7 @@ static void GK_NAME(const GK_T *a, GK_T *u, int64_t count, int64_t n) {
       for (int64_t j = 0; j < n; j++) row[j] = j < i ? 0 : a[i * n + j];
       for (int64_t k = 0; k < i; k++) GK_NAME_subtract(row + i, u + k * n + i, u[k * n + i], n - i);
       if (!(row[i] > 0)) {
-        for (int64_t j = 0; j < n * n; j++) u[j] = NAN;
+        for (int64_t j = 0; j < n * n; j++) u[j] = (GK_T)NAN;
         break;
       }
       GK_T root = row[i] = GK_F(sqrt)(row[i]);

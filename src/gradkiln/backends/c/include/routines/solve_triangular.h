@@ -24,6 +24,6 @@ static void GK_NAME(const GK_T *a, const GK_T *b, GK_T *x, int64_t count, int64_
       for (int64_t j = 0; j < width; j++) row[j] /= pivot;
     }
     if (singular)
-      for (int64_t i = 0; i < n * width; i++) x[i] = NAN;
+      for (int64_t i = 0; i < n * width; i++) x[i] = (GK_T)NAN;
   }
 }
