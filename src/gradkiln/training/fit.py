@@ -325,6 +325,7 @@ class _Run:
                     history.stopped = self.end_epoch() or history.stopped
                     if progress:
                         bar.write(f"epoch {history.epochs}/{epochs}  {history.summary()}")
+                        sys.stdout.flush()
                 self.keep()
         history.best_epoch = self.watch.best_epoch(history)
         history.step_seconds = statistics.median(self.durations) if self.durations else None
