@@ -170,9 +170,9 @@ class Tensor:
         assign(self, stop_gradient(read(value)), device_of(value))
 
     def numpy(self) -> np.ndarray:
-        """The value as a read-only NumPy array, without a copy. `np.array(tensor)` gives one to write to."""
+        """The value as a read-only NumPy array, copied only from a GPU. `np.array(tensor)` gives one to write to."""
         node = self._node
-        at_hand = node is not None and node.value is not None and context.scope is None
+        at_hand = node is not None and type(node.value) is np.ndarray and context.scope is None
         array = (node.value if node is not None and at_hand else value_of("numpy", self)).view()
         if not self._foreign:
             array.setflags(False)  # The keyword would double this method's time.
