@@ -26,6 +26,12 @@
 #define GK_ROLLED
 #endif
 
+/* A loop whose square roots may set errno does not vectorise, and no pragma stands in for -fno-math-errno. */
+#if defined(__GNUC__) && !defined(GK_FLAGS_GIVEN) && !defined(__cplusplus) && !defined(_WIN32)
+float(sqrtf)(float) __attribute__((const));
+double(sqrt)(double) __attribute__((const));
+#endif
+
 #if defined(__GNUC__)
 #define GK_INLINE static inline __attribute__((always_inline, unused))
 #define GK_FUNCTION static __attribute__((noinline))
