@@ -222,7 +222,7 @@ class _Capture:
                     f"{action}, changing its layout or type ({describe_type(*found)} to {describe_type(*node.type)}), "
                     "but state in C has a fixed size; allocate it whole and write into it"
                 )
-            variable.put_back = lambda array, index=index: _put_attribute(owner, name, index, len(results), array)  # type: ignore[misc]
+            variable.put_back = lambda array, index=index: _put_attribute(owner, name, index, len(results), array)
             yield variable, node
 
     def function(self, name: str, trace: Trace, writes: dict[Variable, Node]) -> Function:

@@ -101,7 +101,7 @@ def _open_graph(path: Path, wanted: Sequence[str]) -> tuple[Any, Any]:
     results = [name for name, node in graph.names.items() if not marks.is_feed(node) and not marks.is_read(node)]
     labelled = {graph.node(tensor) for tensor in graph.find("output")}
     names = _chosen(results, wanted) if wanted else [name for name in results if graph.node(name) in labelled]
-    outputs = OrderedDict((name, name) for name in names) or graph.find("output")
+    outputs: Any = OrderedDict((name, name) for name in names) or graph.find("output")
     if not outputs and len(results) != 1:
         raise ValueError(f"export: say with --output which of the graph's results to keep: {results}")
     outputs = outputs or {results[0]: results[0]}

@@ -112,7 +112,7 @@ def _narrow(body: Body, counts: Sequence[Node] = (), counted: Sequence[bool] | N
 
     def rule(node: Node, replaced: tuple[Any, ...]) -> Any:
         inputs = tuple(as_type(old, new, node in whole) for old, new in zip(node.inputs, replaced))
-        params = {name: float32 if _is_double(value) else value for name, value in node.params.items()}
+        params: dict[str, Any] = {name: float32 if _is_double(value) else value for name, value in node.params.items()}
         if "types" in params:
             params["types"] = tuple(map(_narrow_type, params["types"]))
         if node.primitive is CAST:
