@@ -99,6 +99,7 @@ def implementation_text(library: Library, title: str) -> str:
         f'#include "{prefix}.h"',
         "",
         "#include <stddef.h>",
+        handwritten("diagnostics.h", prefix),
         library.kernels,
     ]
     for number, array in enumerate([] if library.separate_weights else library.constants):
