@@ -1,0 +1,1 @@
+"""The model files of the KANN C library and of rspamd."""

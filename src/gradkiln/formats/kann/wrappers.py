@@ -1,0 +1,97 @@
+"""What a model may be packed in: gzip, a zstd frame as rspamd keeps in Redis, or rspamd's MessagePack bundle."""
+
+from __future__ import annotations
+
+import gzip
+import importlib
+import io
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+LARGEST = 1 << 28
+"""Bytes after decompression."""
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+
+
+def _extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ImportError(f"kann: rspamd's packed models need {name}; run pip install 'gradkiln[rspamd]'") from None
+
+
+def _limited(stream: Any) -> bytes:
+    parts = bytearray()
+    while chunk := stream.read(1 << 20):
+        parts += chunk
+        if len(parts) > LARGEST:
+            raise ValueError(f"it unpacks to more than {LARGEST >> 20} MiB; unpack it first if that is right")
+    return bytes(parts)
+
+
+def _unzstd(content: bytes) -> bytes:
+    zstandard = _extra("zstandard")
+    try:
+        size = len(_limited(zstandard.ZstdDecompressor().stream_reader(content)))
+        # A stream that is cut short just ends; this second way notices, and now its size is known to be bearable.
+        return zstandard.ZstdDecompressor().decompress(content, max_output_size=size + 1) if size else b""
+    except (MemoryError, zstandard.ZstdError) as error:
+        raise ValueError(f"its zstd frame is damaged ({error})") from None
+
+
+def _is_bundle(content: bytes) -> bool:
+    return bool(content) and (0x80 < content[0] <= 0x8F or content[0] == 0xDE) and b"RNM1" in content
+
+
+def is_packed(content: bytes) -> bool:
+    return content.startswith((_GZIP, _ZSTD)) or _is_bundle(content)
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    kind: str = "plain"
+    fields: dict[Any, Any] | None = None  # Of a bundle.
+
+    def wrap(self, content: bytes, suffix: str) -> bytes:
+        """Pack as a file name's suffix says, or else as the model came."""
+        kind = {".kan": "plain", ".gz": "gzip", ".zst": "zstd"}.get(suffix.lower(), self.kind)
+        if kind in ("plain", "gzip"):
+            return content if kind == "plain" else gzip.compress(content, mtime=0)
+        frame = _extra("zstandard").ZstdCompressor(write_checksum=True).compress(content)
+        if kind == "zstd":
+            return frame
+        return _extra("msgpack").packb({**(self.fields or {}), b"ann_data": frame}, use_bin_type=False)
+
+    def pca(self) -> np.ndarray | None:
+        packed = (self.fields or {}).get(b"pca_data")
+        if not packed:
+            return None
+        content = _unzstd(packed) if isinstance(packed, bytes) else b""
+        _, count, rows, columns = np.frombuffer(content[:16].ljust(16, b"\xff"), "<i4").tolist()
+        if min(rows, columns) < 1 or count != rows * columns or len(content) != 16 + 4 * count:
+            raise ValueError("its pca_data is not a matrix")
+        return np.frombuffer(content, "<f4", offset=16).reshape(rows, columns)
+
+
+def unwrap(content: bytes) -> tuple[bytes, Wrapper]:
+    """The plain file inside, and how it was packed. Raises ValueError with the reason."""
+    if content.startswith(_ZSTD):
+        return _unzstd(content), Wrapper("zstd")
+    if content.startswith(_GZIP):
+        try:
+            return _limited(gzip.GzipFile(fileobj=io.BytesIO(content))), Wrapper("gzip")
+        except (EOFError, OSError, zlib.error) as error:
+            raise ValueError(f"its gzip stream is damaged ({error})") from None
+    if not _is_bundle(content):
+        return content, Wrapper()
+    msgpack = _extra("msgpack")
+    try:
+        fields = msgpack.unpackb(content, raw=True)  # Lua has one type for text and bytes.
+    except (TypeError, ValueError, msgpack.UnpackException) as error:
+        raise ValueError(f"its MessagePack map is damaged ({error!r:.80})") from None
+    if fields.get(b"magic") != b"RNM1" or not isinstance(fields.get(b"ann_data"), bytes):
+        raise ValueError("it is a MessagePack map, but has not the magic 'RNM1' and 'ann_data'")
+    return _unzstd(fields[b"ann_data"]), Wrapper("bundle", fields)

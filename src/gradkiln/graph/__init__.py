@@ -1,0 +1,45 @@
+"""Build a graph first, then feed it. It has the same nodes, derivatives and compiler as everything else."""
+
+from gradkiln.graph.building import (
+    after,
+    assign,
+    constant,
+    gradients,
+    group,
+    label,
+    name,
+    operation,
+    over_time,
+    placeholder,
+    recur,
+    state,
+    switch,
+    variable,
+)
+from gradkiln.graph.display import draw, listing
+from gradkiln.graph.function import Function, Input
+from gradkiln.graph.graph import Graph
+from gradkiln.graph.session import Session
+
+__all__ = [
+    "Function",
+    "Graph",
+    "Input",
+    "Session",
+    "after",
+    "assign",
+    "constant",
+    "draw",
+    "gradients",
+    "group",
+    "label",
+    "listing",
+    "name",
+    "operation",
+    "over_time",
+    "placeholder",
+    "recur",
+    "state",
+    "switch",
+    "variable",
+]

@@ -1,0 +1,281 @@
+"""Part of a graph as a module, and a traced function as such a part."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkiln.array import tree
+from gradkiln.array.operands import eagerly, node_of
+from gradkiln.array.scope import StreamPosition
+from gradkiln.array.tensor import Parameter, Tensor, is_leaf, read, wrap
+from gradkiln.core.dim import bind
+from gradkiln.core.dtypes import DType
+from gradkiln.core.node import Node, apply_symbolic, describe_type, stop_gradient
+from gradkiln.core.shapes import Shape
+from gradkiln.graph import marks
+from gradkiln.graph.graph import Graph
+from gradkiln.graph.plan import Plan
+from gradkiln.graph.sizes import Binder, Sizes, check_kind, fed_array, size_name, sizes_from
+from gradkiln.nn.module import Module
+from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.function import Compiled, jit
+from gradkiln.staging.trace import State, Trace, trace_call
+
+
+class Input(NamedTuple):
+    """One argument of a model that was read from a file. A size that is left open is a `Dim`."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.name}: {describe_type(self.shape, self.dtype)}"
+
+
+def example_inputs(inputs: Sequence[Input], sizes: Mapping[str, int]) -> tuple[np.ndarray, ...]:
+    names = sorted({name for each in inputs for size in each.shape if (name := size_name(size))})
+    if unknown := sizes.keys() - set(names):
+        raise ValueError(f"example_inputs: there is no size named {min(unknown)!r}; the open sizes are {names}")
+    bound = dict.fromkeys(names, 1) | dict(sizes)
+    return tuple(np.zeros(bind(each.shape, bound), each.dtype) for each in inputs)
+
+
+class _Wiring:
+    """What a `Function` computes. Nothing in it changes, so copies of the module share it."""
+
+    def __init__(self, graph: Graph, feeds: list[Node], outputs: Any, actions: Sequence[Node]) -> None:
+        leaves, self.structure = tree.flatten(outputs)
+        self.leaves = [graph.node(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.graph, self.feeds, self.actions = graph.clone(share_weights=True), feeds, list(actions)
+        self.roots = self.actions + [leaf for leaf in self.leaves if isinstance(leaf, Node)]
+        self.plan = Plan("Function", self.graph, self.roots, feeds)
+        if self.plan.missing:
+            name = self.plan.missing[0].params["name"]
+            raise ValueError(f"Function: the outputs need the placeholder {name!r}; add it to the inputs")
+        self.paths: list[list[str]] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Wiring:
+        return self
+
+
+class Function(Module):
+    """A graph called like a function, compiled. Its variables are the module's parameters and buffers.
+
+    `Graph.function` and `gk.load_graph` make one. Arguments are matched to `inputs` by position or by name.
+    """
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[str | Tensor], outputs: Any, actions: Sequence[Node] = ()
+    ) -> None:
+        super().__init__()
+        feeds = [graph.node(key) for key in ([inputs] if isinstance(inputs, str | Tensor) else inputs)]
+        if not all(map(marks.is_feed, feeds)) or len(set(feeds)) < len(feeds):
+            raise TypeError("Function: the inputs must be placeholders, each given once")
+        with eagerly():
+            self._wiring = _Wiring(graph, feeds, outputs, actions)
+            self._compiled = jit(_evaluate)
+            for name, variable in zip(graph.variable_names(), graph.variables):
+                self._wiring.paths.append(self._place(name, variable))
+
+    def _place(self, name: str, variable: Tensor) -> list[str]:
+        """Keep a dotted name as nested modules, so that `state_dict` has the keys that the model had."""
+        *parents, last = path = name.split(".")
+        if len(path) > 32 or any(not part or part.startswith("_") or part in _RESERVED for part in path):
+            return self._place(f"variable_{len(self._wiring.paths)}", variable)
+        owner: Any = self
+        for part in parents:
+            if not hasattr(owner, part):
+                setattr(owner, part, Module())
+            owner = getattr(owner, part)
+            if not isinstance(owner, Module):
+                return self._place("_".join(path), variable)
+        if hasattr(owner, last):
+            return self._place(f"{name}_", variable)
+        (owner.register_parameter if isinstance(variable, Parameter) else owner.register_buffer)(last, variable)
+        return path
+
+    def _variable(self, position: int) -> Tensor:
+        owner: Any = self
+        for part in self._wiring.paths[position]:
+            owner = getattr(owner, part)
+        return owner
+
+    @property
+    def graph(self) -> Graph:
+        """The graph, over this module's tensors."""
+        return self._wiring.graph.with_variables([self._variable(index) for index in range(len(self._wiring.paths))])
+
+    @property
+    def inputs(self) -> list[Input]:
+        """The name, shape and type of each argument."""
+        return [Input(node.params["name"], *node.type) for node in self._wiring.feeds]
+
+    def example_inputs(self, **sizes: int) -> tuple[np.ndarray, ...]:
+        """Zeros for each argument. A named size is 1 unless it is given."""
+        return example_inputs(self.inputs, sizes)
+
+    @property
+    def outputs(self) -> Any:
+        """The results as tensors of the graph, nested as a call returns them."""
+        wiring = self._wiring
+        return wiring.structure.unflatten(
+            wiring.graph.adopt(leaf) if isinstance(leaf, Node) else leaf for leaf in wiring.leaves
+        )
+
+    def forward(self, /, *arguments: Any, **keywords: Any) -> Any:
+        feeds = self._wiring.feeds
+        if len(arguments) + len(keywords) < len(feeds):  # The function that was saved took nested arguments.
+            arguments = tuple(tree.flatten(arguments)[0])
+        rest = [node.params["name"] for node in feeds[len(arguments) :]]
+        if len(arguments) > len(feeds) or keywords.keys() != set(rest):
+            raise TypeError(
+                f"Function: got {len(arguments)} argument(s) and the keywords {list(keywords)}; "
+                f"it takes ({', '.join(map(str, self.inputs))})"
+            )
+        values = [*arguments, *map(keywords.get, rest)]
+        return self._compiled(
+            self,
+            *[
+                value if isinstance(value, Tensor) else fed_array("Function", node, value)
+                for node, value in zip(feeds, values)
+            ],
+        )
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.inputs))
+
+
+_RESERVED = frozenset(dir(Function))
+
+
+def _evaluate(function: Function, *values: Tensor) -> Any:
+    wiring = function._wiring
+    feeds = {}
+    for node, value in zip(wiring.feeds, values):
+        check_kind("Function", node, value.dtype)
+        feeds[node] = node_of("Function", value, node.dtype)
+    sizes = sizes_from("Function", {node: value.shape for node, value in feeds.items()})
+    results = iter(wiring.plan.replay(feeds, sizes, function._variable)[len(wiring.actions) :])
+    return wiring.structure.unflatten(wrap(next(results)) if isinstance(leaf, Node) else leaf for leaf in wiring.leaves)
+
+
+def _input_names(function: Any, arguments: Arguments) -> list[str]:
+    """The parameter's name for each run-time input, with the keys inside a nested one joined to it."""
+    try:
+        parameters = inspect.signature(function.forward if isinstance(function, Module) else function).parameters
+    except (TypeError, ValueError):
+        parameters = {}  # type: ignore[assignment]
+    declared = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    paths = (
+        [(0, index) for index in range(len(arguments.leaves))]
+        if arguments.structure is None
+        else arguments.structure.paths()
+    )
+    names: list[str] = []
+    for position in arguments.inputs:
+        by_keyword, key, *inner = paths[position]
+        name = "_".join(
+            map(str, [key if by_keyword else declared[key] if key < len(declared) else f"input{key}", *inner])
+        )
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _state_names(function: Any, arguments: Arguments, trace: Trace) -> dict[Tensor, str]:
+    """The keys that the tensors have in the modules that the function uses."""
+    candidates = [("model", function), ("model", getattr(function, "__self__", None))]
+    candidates += [(variable.name, variable.value) for variable in trace.variables]
+    candidates += [(f"argument{position}", leaf) for position, leaf in enumerate(arguments.leaves)]
+    used = {state.fetch() for state in trace.state}
+    names: dict[Tensor, tuple[str, str]] = {}
+    for prefix, value in candidates:
+        if isinstance(value, Module):
+            for key, tensor in (*value.named_parameters(), *value.named_buffers()):
+                if tensor in used:
+                    names.setdefault(tensor, (prefix, key))
+    several = len({prefix for prefix, _ in names.values()}) > 1
+    keys = {tensor: f"{prefix}.{key}" if several else key for tensor, (prefix, key) in names.items()}
+    held = [
+        *trace.attributes,
+        *[(state.owner, state.name, state.tensor) for state in trace.state if state.owner is not None],
+    ]
+    others = [(f"{type(owner).__name__.lower()}.{name.lstrip('_')}", value) for owner, name, value in held]
+    return {value: name for name, value in others + candidates if isinstance(value, Tensor)} | keys
+
+
+def _final_value(caller: str, trace: Trace, state: State) -> Node | None:
+    """What a state is after the call, also where the function stores another tensor in its attribute."""
+    for owner, name, template in trace.stores:
+        if owner is state.owner and name == state.name:
+            index = template.results.get(state.index or 0)
+            if index is None or trace.body.outputs[index].type != state.input.type:
+                raise ValueError(
+                    f"{caller}: the function changes the type of {type(owner).__name__}.{name}; call it once first, "
+                    "or keep that tensor's shape and type"
+                )
+            return trace.body.outputs[index]
+    return state.final
+
+
+def from_callable(caller: str, function: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Function:
+    """Trace a function or module on example arguments. The result has its own copies of all the state."""
+    if isinstance(function, Compiled):
+        if not positional and not keywords:
+            positional, keywords = function.example_arguments()
+        function = function.function
+    with eagerly():
+        trace = trace_call(function, Arguments(positional, keywords))
+        arguments, body = trace.arguments, trace.body
+        assert arguments is not None
+        if trace.argument_writes or trace.argument_gradients:
+            raise ValueError(
+                f"{caller}: the function changes an argument or its gradient; return the new value instead"
+            )
+        names = _state_names(function, arguments, trace)
+        needed = set(body.nodes)
+        # A gradient that the call only leaves behind is no state.
+        states = [state for state in trace.state if state.gradient_of is None or state.input in needed]
+        copies = []
+        for state in states:
+            tensor: Any = state.fetch() if state.gradient_of is None else state.gradient_of.grad
+            value = wrap(stop_gradient(read(tensor)), StreamPosition if isinstance(tensor, StreamPosition) else Tensor)
+            copies.append(
+                Parameter(value, is_leaf(read(tensor)))
+                if isinstance(tensor, Parameter) or is_leaf(read(tensor))
+                else value
+            )
+
+    with Graph() as graph:
+        values: dict[Node, Node] = {}
+        inputs = _input_names(function, arguments)
+        for name, slot in zip(inputs, arguments.inputs.values()):
+            values[body.inputs[slot]] = node = marks.feed(name, *body.inputs[slot].type)
+            graph.names[name], graph.leaves[node] = node, None
+        for state, copy in zip(states, copies):
+            values[state.input] = graph.node(copy)
+            if state.fetch() in names:
+                graph.names.setdefault(names[state.fetch()], values[state.input])
+        binder = Binder(Sizes({}))
+        for node in body.nodes:
+            if node.value is not None:
+                values[node] = stop_gradient(node)
+            elif node not in values:
+                values[node] = binder.apply(node, tuple(values[operand] for operand in node.inputs))
+        firsts, graph.effects[:] = list(graph.effects), []
+        trains = False
+        for position, state in enumerate(states):
+            if (final := _final_value(caller, trace, state)) is not None:
+                firsts.append(apply_symbolic(marks.ASSIGN, (values[final],), {"variable": position}))
+                trains = trains or is_leaf(state.input)
+        # The loss of a training step belongs to weights that are gone.
+        results = [
+            stop_gradient(values[node]) if trains else values[node] for node in body.outputs[: trace.result_count]
+        ]
+    return Function(graph, inputs, trace.returned.fill([graph.adopt(node) for node in results]), firsts)

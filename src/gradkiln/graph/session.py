@@ -1,0 +1,173 @@
+"""Running graphs. Each kind of run is one compiled function over the session's own tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from gradkiln.array import tree
+from gradkiln.array.operands import eagerly, node_of
+from gradkiln.array.tensor import Tensor, assign, read, read_in, wrap
+from gradkiln.core.context import context
+from gradkiln.core.dim import Dim
+from gradkiln.core.node import Node, constant, stop_gradient
+from gradkiln.graph.graph import Graph, get_flat, set_flat
+from gradkiln.graph.marks import is_read
+from gradkiln.graph.plan import Plan
+from gradkiln.graph.sizes import fed_array, sizes_from
+from gradkiln.staging.function import jit
+
+_KEPT_RUNS = 256
+
+
+class Session:
+    """Evaluates graphs, with its own value for each variable: what that had when the session first met its graph.
+
+    `graph` is where names are looked up. By default it is the open one, or else the first that is run.
+    """
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        if not isinstance(graph, Graph | None):
+            raise TypeError(f"Session: got {type(graph).__name__}; pass a graph.Graph, or nothing")
+        self.graph = context.scope if graph is None and isinstance(context.scope, Graph) else graph
+        self.compile_count = 0
+        """How many kinds of run have been compiled."""
+        self._values: dict[Tensor, Tensor] = {}
+        # For each kind of run: its compiled functions, each with the settings of switches that it was made for.
+        self._runs: dict[Any, list[tuple[dict[Tensor, int], Callable[..., list[Tensor]]]]] = {}
+        self._no_graph = Graph()
+        if self.graph is not None:
+            self._meet(self.graph)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._runs.clear()
+
+    def _own(self, variable: Tensor) -> Tensor:
+        if variable not in self._values:
+            with eagerly():
+                self._values[variable] = copy.copy(wrap(stop_gradient(read(variable))))
+        return self._values[variable]
+
+    def _meet(self, graph: Graph) -> list[Tensor]:
+        return [self._own(variable) for variable in graph.variables]
+
+    def _graph_of(self, keys: list[Any]) -> Graph:
+        own = self.graph
+        for key in keys:
+            home = getattr(key, "_scope", None)
+            if home is not own and isinstance(home, Graph):
+                if own is None:
+                    self.graph = home
+                elif key._node.serial < own.origins.get(home, 0):  # The clone has this node too.
+                    continue
+                return home
+        return own or self._no_graph
+
+    def run(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
+        """The values of `fetches`, a nest of tensors or names, given `feeds` by placeholder or name.
+
+        Only what they need is evaluated. Variables change when the run ends, and not at all if it fails.
+        """
+        if context.scope is not None:
+            if not isinstance(context.scope, Graph):
+                raise RuntimeError(f"Session.run: called inside {context.scope.name}; use Graph.function there")
+            with eagerly():
+                results, structure = tree.flatten(self.run(fetches, feeds))
+            # As tensors of the open block they keep their values there; older ones would be its variables.
+            return structure.unflatten(wrap(read_in(None, result)) for result in results)
+        if feeds is None:
+            feeds = {}
+        elif type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise TypeError(f"Session.run: got {type(feeds).__name__} as the feeds; pass a dict, as in {{x: array}}")
+        wanted, structure = tree.flatten(fetches)
+        graph = self._graph_of([*wanted, *feeds])
+        if graph is self._no_graph and any(isinstance(key, str) for key in [*wanted, *feeds]):
+            raise ValueError("Session.run: names need a graph to look them up in; make the session with Session(graph)")
+        outputs = [key if type(key) is Dim else graph.node(key) for key in wanted]
+        fed = [graph.node(key) for key in feeds]
+        arrays = [fed_array("Session.run", node, value) for node, value in zip(fed, feeds.values())]
+        key = (graph, len(graph.effects), len(outputs), *outputs, *fed, *[array.shape for array in arrays])
+        for switches, function in self._runs.get(key, ()):
+            if not switches or all(int(own) == setting for own, setting in switches.items()):
+                return structure.unflatten(function(*arrays))
+        switches, function = self._prepare(graph, outputs, fed, arrays)
+        function.graph(*arrays)  # type: ignore[attr-defined]  # A run that cannot be built is not kept.
+        if len(self._runs) >= _KEPT_RUNS:
+            del self._runs[next(iter(self._runs))]
+        self._runs.setdefault(key, []).append((switches, function))
+        self.compile_count += 1
+        return structure.unflatten(function(*arrays))
+
+    def _prepare(
+        self, graph: Graph, outputs: list[Any], fed: list[Node], arrays: list[np.ndarray]
+    ) -> tuple[dict[Tensor, int], Callable[..., list[Tensor]]]:
+        if any(is_read(node) or node.value is not None for node in fed):
+            raise TypeError(
+                "Session.run: a variable or plain value cannot be fed; set a variable by session[v] = value"
+            )
+        if len(set(fed)) < len(fed):
+            raise ValueError("Session.run: a placeholder is fed twice, by name and as a tensor; keep one")
+        variables = self._meet(graph)
+        switches: dict[Tensor, int] = {}
+        nodes = [node_of("Session.run", output) if type(output) is Dim else output for output in outputs]
+        plan = Plan(
+            "Session.run",
+            graph,
+            nodes,
+            fed,
+            switch=lambda position: switches.setdefault(variables[position], int(variables[position])),
+        )
+        sizes = sizes_from("Session.run", {node: array.shape for node, array in zip(fed, arrays)})
+
+        def run(*feeds: Tensor) -> list[Tensor]:
+            return list(map(wrap, plan.replay(dict(zip(fed, map(read, feeds))), sizes, variables.__getitem__)))
+
+        return switches, jit(run)
+
+    def _variable(self, key: str | Tensor) -> tuple[Node, Tensor]:
+        graph = self.graph or self._no_graph
+        if isinstance(key, Tensor) and graph.position_of(key) is None:
+            graph = self._no_graph  # Another graph's variable must not become one of this graph's.
+        node = graph.node(key)
+        if not is_read(node):
+            raise TypeError("Session: only variables keep a value; evaluate any other tensor with run")
+        return node, self._own(graph.variables[node.params["variable"]])
+
+    def __getitem__(self, variable: str | Tensor) -> Tensor:
+        """This session's value of a variable."""
+        with eagerly():
+            node = read(self._variable(variable)[1])
+        return wrap(node)
+
+    def __setitem__(self, variable: str | Tensor, value: Any) -> None:
+        with eagerly():
+            node, own = self._variable(variable)
+            array = fed_array("Session", node, value, "the value")
+            if array.shape != node.shape:
+                raise ValueError(f"Session: got shape {array.shape} for a variable of shape {node.shape}")
+            assign(own, constant(array.copy()))
+
+    def _parameters(self, function: str) -> list[Tensor]:
+        if self.graph is None:
+            raise RuntimeError(f"{function}: this session has no graph yet; make it with Session(graph)")
+        return [self._own(variable) for variable in self.graph.parameters]
+
+    def get_flat(self) -> np.ndarray:
+        """All parameters end to end, in the order of `Graph.parameters`."""
+        return get_flat(self._parameters("get_flat"))
+
+    def set_flat(self, vector: Any) -> None:
+        """The reverse of `get_flat`."""
+        set_flat(self._parameters("set_flat"), vector)
+
+    def commit(self) -> None:
+        """Copy this session's values to the variables themselves, so that modules and later sessions have them."""
+        with eagerly():
+            for variable, own in self._values.items():
+                assign(variable, read(own))

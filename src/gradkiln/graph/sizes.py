@@ -1,0 +1,148 @@
+"""Finding the named sizes from feeds, and rebuilding nodes with them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.core import dim
+from gradkiln.core.body import Body, reapply
+from gradkiln.core.context import setting
+from gradkiln.core.dim import Dim
+from gradkiln.core.dtypes import DType
+from gradkiln.core.node import PLACEHOLDER, Node, Params, describe_type, placeholder
+from gradkiln.core.primitive import Primitive
+from gradkiln.core.shapes import MAXIMUM_RANK, Shape
+from gradkiln.primitives.movement import ASSEMBLE, Piece, are_disjoint
+
+MAXIMUM_ELEMENTS = 1 << 40
+"""Far beyond any memory, and small enough that no offset in generated code overflows."""
+_PAIRED_PIECES = 512
+
+
+class MissingSizeError(LookupError):
+    """A named size, the only argument, that no feed gives."""
+
+
+def size_name(size: Any) -> str | None:
+    """The name, if `size` is just one."""
+    if isinstance(size, Dim) and len(size.terms) == 1:
+        ((factors, count),) = size.terms.items()
+        if count == 1 and len(factors) == 1 and isinstance(factors[0], str):
+            return factors[0]
+    return None
+
+
+class Sizes(dict[str, Any]):
+    """Sizes by name. With `partial`, a name that is not here stays a name."""
+
+    def __init__(self, known: Mapping[str, Any], *, partial: bool = False) -> None:
+        super().__init__(known)
+        self.partial = partial
+
+    def __missing__(self, name: str) -> Dim:
+        if self.partial:
+            return Dim(name)
+        raise MissingSizeError(name)
+
+
+def _feed_for(node: Node) -> str:
+    return f"the feed for {node.params['name']!r}" if "name" in node.params else f"the feed for {node!r}"
+
+
+def sizes_from(function: str, shapes: Mapping[Node, Shape]) -> dict[str, Any]:
+    """The sizes under which each node has the shape given for it."""
+    sizes: dict[str, Any] = {}
+    givers: dict[str, Node] = {}
+    for node, shape in shapes.items():
+        for declared, given in zip(node.shape, shape) if len(shape) == node.ndim else ():
+            name = size_name(declared)
+            if name is not None and givers.setdefault(name, node) and sizes.setdefault(name, given) != given:
+                raise ValueError(
+                    f"{function}: the size {name!r} is {sizes[name]} in {_feed_for(givers[name])} but "
+                    f"{given} in {_feed_for(node)}; make them agree, or declare them under different names"
+                )
+    for node, shape in shapes.items():
+        expected = dim.bind(node.shape, Sizes(sizes, partial=True))
+        if expected != shape:
+            raise ValueError(f"{function}: {_feed_for(node)} has shape {shape}, but it needs {node.shape}")
+    return sizes
+
+
+def check_kind(function: str, node: Node, given: DType, role: str = "") -> None:
+    """Feeds are converted to the declared type, but never from floats to integers or from numbers to bools."""
+    if given.kind not in "biuf" or not (
+        np.can_cast(given, node.dtype, "same_kind") or {given.kind, node.dtype.kind} == {"i", "u"}
+    ):
+        raise TypeError(f"{function}: {role or _feed_for(node)} has type {given}, but it needs {node.dtype}")
+
+
+def fed_array(function: str, node: Node, value: Any, role: str = "") -> np.ndarray:
+    """`value` as an array of the node's type."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{function}: {role or _feed_for(node)} is not an array: {error}") from None
+    if array.dtype == node.dtype:
+        return array
+    check_kind(function, node, array.dtype, role)
+    converted = array.astype(node.dtype)
+    if node.dtype.kind in "iu" and not np.array_equal(converted, array):
+        raise ValueError(f"{function}: {role or _feed_for(node)} has values that do not fit in {node.dtype}")
+    return converted
+
+
+def check_shape(operation: str, shape: Shape, dtype: DType) -> None:
+    known = [size for size in shape if not isinstance(size, Dim)]
+    if len(shape) > MAXIMUM_RANK or min(known, default=0) < 0 or math.prod(filter(None, known)) > MAXIMUM_ELEMENTS:
+        raise ValueError(
+            f"{operation}: the result would be {describe_type(shape, dtype):.200}; sizes cannot be negative, and the "
+            f"limits are {MAXIMUM_RANK} axes and 2**40 elements"
+        )
+
+
+def check_operation(primitive: Primitive, inputs: Sequence[Node], params: Params) -> None:
+    """The shape rule, and what compiled code takes for granted beyond it."""
+    inferred = primitive.infer(*inputs, **params)
+    for type_ in inferred if primitive.many else [inferred]:
+        check_shape(primitive.name, *type_)
+    if primitive is ASSEMBLE and not dim.has_dims((params["places"], *[node.shape for node in inputs])):
+        pieces = [Piece(*pair) for pair in zip(inputs[1:], params["places"]) if 0 not in pair[0].shape]
+        pairs = itertools.combinations(pieces, 2)
+        if not are_disjoint(pieces) and not (len(pieces) <= _PAIRED_PIECES and all(map(are_disjoint, pairs))):
+            raise ValueError(f"assemble: parts at {params['places']!s:.200} overlap")
+
+
+class Binder:
+    """Applies nodes' operations again with sizes put in. Bodies that shared nodes still do, for the compiler."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._inner: dict[Node, Node] = {}
+
+    def apply(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        params = {name: dim.bind(value, self.sizes) for name, value in node.params.items() if name != "runner"}
+        if "bodies" in params:
+            params["bodies"] = tuple(map(self._body, params["bodies"]))
+        check_operation(node.primitive, inputs, params)
+        with setting(origin=node, observer=None):
+            return reapply(node, inputs, params)
+
+    def _body(self, body: Body) -> Body:
+        bound = self._inner
+        with setting(effects=[], detaching=False):
+            for node in (*body.inputs, *body.nodes):
+                if node in bound:
+                    continue
+                if node.value is not None:
+                    bound[node] = node
+                elif node.primitive is PLACEHOLDER:
+                    bound[node] = placeholder(dim.bind(node.shape, self.sizes), node.dtype)
+                    check_shape("a loop or branch", *bound[node].type)
+                else:
+                    bound[node] = self.apply(node, tuple(bound[operand] for operand in node.inputs))
+        return Body(*([bound[node] for node in group] for group in (body.inputs, body.outputs, body.effects)))
