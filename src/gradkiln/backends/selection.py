@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from gradkiln.backends.executable import Executable, contiguous
 from gradkiln.backends.numpy import NumpyExecutable
 from gradkiln.core import devices
 from gradkiln.core.body import Body
+from gradkiln.core.context import warn
 
 
 def _evaluate_on_gpu(*operation: Any) -> Any:
@@ -43,11 +43,10 @@ def make_executable(body: Body, updates: Mapping[int, int], device: str = device
 
 @functools.cache
 def _warn_once() -> None:
-    warnings.warn(
+    warn(
         "jit: no C compiler was found, so compiled functions run on NumPy, which is far slower. Install gcc or clang, "
         "or run: pip install ziglang",
         RuntimeWarning,
-        stacklevel=2,
     )
 
 

@@ -110,9 +110,9 @@ class _Fusion:
         ):
             return None
         # A sum down the rows would decide how threads divide the values that it sums.
-        if any(first.reduced) != any(second.reduced) and not (first.reduced[-1] or second.reduced[-1]):
+        if any(first.reduced) != any(second.reduced):
             rows, total = (second, first) if any(first.reduced) else (first, second)
-            if self.after[rows] - {total}:
+            if (total.reduced[0] or not total.reduced[-1]) and self.after[rows] - {total}:
                 return None
         axes = next(
             (found for found in _correspondences(first, second, flowing) if _is_legal(first, second, *found)), None

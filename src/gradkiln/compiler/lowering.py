@@ -87,7 +87,7 @@ class _Lowering(Builder):
         """The axis that the node's elementwise users, or its being an output, would like innermost."""
         pending = [(node, tuple(range(node.ndim)))]
         for current, axes in pending:
-            for user in self.consumers[current] if len(pending) < 24 else ():
+            for user in self.consumers[current] if len(pending) < 48 else ():
                 if user is None:
                     return next((axis for axis, size in zip(axes[::-1], current.shape[::-1]) if size > 1), None)
                 if user.primitive is TRANSPOSE:

@@ -84,6 +84,7 @@ def _plans(
             cost += 6 * COPY_COST * elements
         elif wanted is None and result[0] in columns and rows:
             cost += 2 * COPY_COST * elements  # The leading axis is best kept outermost, for threads to divide.
+        cost += 0.1 * COPY_COST * elements * (columns[-1] != result[-1])  # Other things equal, the usual layout.
         plans.append(_Plan(cost, scalars, vectors, columns, packed))
     return plans
 

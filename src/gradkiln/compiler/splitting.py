@@ -133,7 +133,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     if (
         node.dtype.kind != "f"
         or length <= 2
-        or min(row_count, column_count) == 1
+        or min(row_count, column_count) <= 2
         or max(row_count, column_count) < NARROW
     ):
         return _as_elementwise(left, right, labels, sizes, summed)

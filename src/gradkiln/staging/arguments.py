@@ -96,7 +96,8 @@ class Arguments:
 
     def blank(self) -> Callable[[], tuple[Any, dict[str, Any]]]:
         """A maker of arguments like these, with zeros for the run-time inputs. It keeps none of their arrays alive."""
-        leaves, structure = list(self.leaves), self.structure
+        leaves = list(self.leaves)
+        structure: Any = self.structure
         for position, slot in self.inputs.items():
             shape, dtype = self.nodes[slot].type
             leaves[position] = 0.0 if is_number(leaves[position]) else np.broadcast_to(np.zeros((), dtype), shape)

@@ -19,13 +19,9 @@ _ADVICE = "pass the value as an argument, keep it in a tensor or on a module, or
 
 def _contents(value: Any) -> Any:
     """The value, or for the kinds that a trace does not watch, what it holds."""
-    return (
-        frozenset(value)
-        if isinstance(value, set)
-        else value.tobytes()
-        if isinstance(value, np.ndarray | np.generic)
-        else value
-    )
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes()
+    return frozenset(value) if isinstance(value, set) else value
 
 
 def trace_checked(function: Callable[..., Any], arguments: Arguments) -> Trace:

@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import types
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from gradkiln.array import tree
 from gradkiln.array.operands import Scalar, node_of
 from gradkiln.array.tensor import wrap
 from gradkiln.core.body import Body
-from gradkiln.core.context import context
+from gradkiln.core.context import context, warn
 from gradkiln.core.dtypes import float64
 from gradkiln.staging.arguments import Arguments, is_opaque
 from gradkiln.staging.checking import compare, trace_checked
@@ -126,11 +125,10 @@ class Compiled:
             self._promote(key, version)
             self.compile_count += 1
         if self.compile_count == _WARN_AT_COMPILES:
-            warnings.warn(
+            warn(
                 f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times, now "
                 f"because {changed} changed. Pad to a few shapes, pass what changes as a float or an array, and keep "
                 "a module's state in tensors or tuples of tensors",
-                stacklevel=4,
             )
         return version
 

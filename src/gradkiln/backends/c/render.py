@@ -9,7 +9,7 @@ from typing import Any
 from gradkiln.backends.c.headers import definitions_for, header
 from gradkiln.backends.c.kernels import kernel_loops, plain_loops
 from gradkiln.backends.c.products import ProductWriter
-from gradkiln.backends.c.syntax import TYPES, affine, braces, suffix
+from gradkiln.backends.c.syntax import TYPES, affine, braces, literal, suffix
 from gradkiln.compiler.program import (
     Access,
     Branch,
@@ -30,6 +30,7 @@ from gradkiln.compiler.target import Target
 HOST_FAILED, INTERRUPTED = -1, -2
 _INLINE_POINTS = 8
 _LOCAL_ELEMENTS = 16
+_NUMBER_PARAMETERS = 4
 _STATEMENTS_PER_FUNCTION = 48
 
 
@@ -191,7 +192,7 @@ class _ProgramWriter:
         return braces("", [f"int64_t *const failure = {self.failure};"] * kernel.fallible + loops)
 
     def _kernel(self, kernel: Kernel) -> str:
-        """A call. The function sees only pointers, so that kernels which differ in nothing else share it."""
+        """A call. The function is passed its pointers and numbers, so kernels which differ in nothing else share it."""
         origins: dict[Any, Access] = {}
         for access in kernel.writes() + kernel.reads():
             origins.setdefault((access.buffer, access.steps), access)
@@ -209,6 +210,16 @@ class _ProgramWriter:
 
         parameters = [parameter(key[0], name) for key, name in names.items()]
         arguments = [self.address(access) for access in origins.values()]
+        kernel = kernel.copy()
+        numbers = [
+            item
+            for item in kernel.expressions
+            if item.operation == "literal" and item.dtype.kind == "f" and item.detail not in (0, 1)
+        ]
+        for place, number in enumerate(numbers if kernel.points > 1 and len(numbers) <= _NUMBER_PARAMETERS else []):
+            parameters.append(f"{TYPES[number.dtype]} c{place}")
+            arguments.append(literal(number.detail, number.dtype))
+            number.operation, number.detail = "parameter", f"c{place}"
         if kernel.fallible:
             parameters.append("int64_t *failure")
             arguments.append(self.failure)

@@ -128,6 +128,8 @@ class Point:
             ]
         if expression.operation == "literal":
             value = literal(expression.detail, expression.dtype)
+        elif expression.operation == "parameter":
+            value = expression.detail
         elif expression.access is not None:
             value = self.element(expression.access, expression.operands, expression.detail or ())
         else:

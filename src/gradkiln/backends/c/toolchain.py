@@ -21,6 +21,7 @@ from typing import Any
 from gradkiln.backends.c import cache, processes
 from gradkiln.compiler.target import Target
 
+_WINDOWS = sys.platform == "win32"
 _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _COMMON = [
     "-O2",
@@ -58,7 +59,7 @@ def _time_limit() -> float:
 
 
 def _unload(handle: int) -> None:
-    getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(handle)
+    getattr(_ctypes, "FreeLibrary" if _WINDOWS else "dlclose")(handle)
 
 
 def _processor() -> str:
@@ -81,7 +82,9 @@ class Toolchain:
             path.with_name("empty.c").write_text("")
             path.write_text(self._run([*flags, *extra, "-dM", "-E", "empty.c"], path.parent), encoding="utf-8")
 
-        macros = set(cache.fetch(f"{self._identity}.macros", probe, lambda path: path.read_text("utf-8")).split())
+        defined = cache.fetch(f"{self._identity}.macros", probe, lambda path: path.read_text("utf-8"))
+        macros = set(defined.split())
+        self.version = defined.partition('__VERSION__ "')[2].partition('"')[0]
         self.vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
         self.registers = 32 if macros & {"__AVX512F__", "__aarch64__"} else 16
         flags += [f"-mprefer-vector-width={8 * self.vector_bytes}"] if "__AVX__" in macros else []
@@ -116,9 +119,7 @@ class Toolchain:
         """`use(path)` of the shared library made of these C files, from the cache if it is there."""
 
         def make(path: Path) -> None:
-            flags, libraries = (
-                (self.flags, []) if sys.platform == "win32" else ([*self.flags, "-fPIC", "-pthread"], ["-lm"])
-            )
+            flags, libraries = (self.flags, []) if _WINDOWS else ([*self.flags, "-fPIC", "-pthread"], ["-lm"])
             files = [f"unit{number}.c" for number in range(len(sources))]
             for name, source in zip(files, sources):
                 path.with_name(name).write_text(source, encoding="utf-8")
@@ -147,12 +148,19 @@ def find_toolchain() -> Toolchain | None:
     return _find(*(os.environ.get(name, "") for name in ("CC", "GRADKILN_CFLAGS", "PATH")))
 
 
+def _words(variable: str, text: str) -> list[str]:
+    try:
+        words = shlex.split(text, posix=not _WINDOWS)
+    except ValueError as error:
+        raise ValueError(f"{variable}: got {text!r} ({error}); quote it as in a shell") from None
+    return [word.strip('"') for word in words] if _WINDOWS else words
+
+
 @functools.cache
 def _find(named: str, flags: str, path: str) -> Toolchain | None:
-    posix = sys.platform != "win32"
-    extra = shlex.split(flags, posix=posix)
+    extra = _words("GRADKILN_CFLAGS", flags)
     if named.strip():
-        program, *arguments = [named] if os.path.isfile(named) else shlex.split(named, posix=posix)
+        program, *arguments = [named] if os.path.isfile(named) else _words("CC", named)
         if (found := shutil.which(program)) is None:
             raise CompilerError(f"jit: CC is {named!r}, which is not a program; correct it, or unset it")
         return Toolchain([os.path.abspath(found), *arguments], extra)
