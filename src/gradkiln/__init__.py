@@ -1,15 +1,15 @@
 """Tensors and automatic differentiation that compile a whole training step to one native call."""
 
-from __future__ import annotations
-
-import importlib
-from typing import Any
+import importlib as _importlib
+import importlib.util as _importlib_util
+import typing as _typing
 
 from gradkiln.array import namespace as _namespace
+from gradkiln.array.advice import missing_name as _missing_name
 from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
 from gradkiln.array.namespace import *  # noqa: F403
 from gradkiln.array.tensor import Tensor
-from gradkiln.staging.function import jit
+from gradkiln.staging.function import Compiled, jit
 from gradkiln.training import launcher as _launcher
 from gradkiln.transforms.control_flow import checkpoint, cond, fori_loop, scan, switch, while_loop
 from gradkiln.transforms.differentiation import (
@@ -26,25 +26,72 @@ from gradkiln.transforms.differentiation import (
 )
 from gradkiln.transforms.vectorizing import vmap
 
+if _typing.TYPE_CHECKING:
+    from gradkiln import data, debug, distributed, graph, kann, linalg, nn, optim, random
+    from gradkiln import onnx as onnx
+    from gradkiln.backends.c.runtime import get_num_threads, set_num_threads
+    from gradkiln.formats.c_export.export import export_c
+    from gradkiln.formats.checkpoints import load, save
+    from gradkiln.formats.graph_file import load_graph, save_graph
+    from gradkiln.training.fit import fit
+    from gradkiln.training.history import Callback, History
+    from gradkiln.training.least_squares import least_squares
+    from gradkiln.training.minimize import maximize, minimize
+    from gradkiln.transforms.checking_gradients import check_grads
+    from gradkiln.transforms.custom import custom_jvp, custom_vjp
+    from gradkiln.transforms.custom_elementwise import define_elementwise
+    from gradkiln.transforms.host import ShapeDtypeStruct, io_callback, pure_callback
+
 __version__ = "0.1.0"
 
+# `onnx` is public too, but needs an extra, without which `from gradkiln import *` must still work.
 __all__ = [
+    "Callback",
+    "Compiled",
+    "History",
+    "ShapeDtypeStruct",
     "Tensor",
+    "check_grads",
     "checkpoint",
     "cond",
+    "custom_jvp",
+    "custom_vjp",
+    "data",
+    "debug",
+    "define_elementwise",
+    "distributed",
     "enable_grad",
+    "export_c",
+    "fit",
     "fori_loop",
+    "get_num_threads",
     "grad",
+    "graph",
     "hessian",
     "hvp",
+    "io_callback",
     "is_grad_enabled",
     "jacfwd",
     "jacobian",
     "jacrev",
     "jit",
     "jvp",
+    "kann",
+    "least_squares",
+    "linalg",
+    "load",
+    "load_graph",
+    "maximize",
+    "minimize",
+    "nn",
     "no_grad",
+    "optim",
+    "pure_callback",
+    "random",
+    "save",
+    "save_graph",
     "scan",
+    "set_num_threads",
     "stop_gradient",
     "switch",
     "value_and_grad",
@@ -55,38 +102,38 @@ __all__ = [
 __all__ += _namespace.__all__
 
 # Imported on first use, to keep `import gradkiln` quick: name -> the module that defines it, or None for a submodule.
+# Each is also in `__all__`, and imported above for type checkers.
 _LAZY: dict[str, str | None] = {
-    # One line each.
-    "get_num_threads": "gradkiln.backends.c.runtime",
-    "set_num_threads": "gradkiln.backends.c.runtime",
-    "ShapeDtypeStruct": "gradkiln.transforms.host",
-    "check_grads": "gradkiln.transforms.checking_gradients",
-    "custom_jvp": "gradkiln.transforms.custom",
-    "custom_vjp": "gradkiln.transforms.custom",
-    "define_elementwise": "gradkiln.transforms.custom_elementwise",
-    "io_callback": "gradkiln.transforms.host",
-    "least_squares": "gradkiln.training.least_squares",
-    "maximize": "gradkiln.training.minimize",
-    "minimize": "gradkiln.training.minimize",
-    "pure_callback": "gradkiln.transforms.host",
+    "data": None,
     "debug": None,
+    "distributed": None,
     "graph": None,
     "kann": None,
-    "load_graph": "gradkiln.formats.graph_file",
-    "save_graph": "gradkiln.formats.graph_file",
     "linalg": None,
     "nn": None,
     "onnx": None,
     "optim": None,
-    "data": None,
-    "distributed": None,
-    "save": "gradkiln.formats.checkpoints",
-    "load": "gradkiln.formats.checkpoints",
+    "random": None,
+    "get_num_threads": "gradkiln.backends.c.runtime",
+    "set_num_threads": "gradkiln.backends.c.runtime",
     "export_c": "gradkiln.formats.c_export.export",
+    "load": "gradkiln.formats.checkpoints",
+    "save": "gradkiln.formats.checkpoints",
+    "load_graph": "gradkiln.formats.graph_file",
+    "save_graph": "gradkiln.formats.graph_file",
     "fit": "gradkiln.training.fit",
     "Callback": "gradkiln.training.history",
     "History": "gradkiln.training.history",
-    "random": None,
+    "least_squares": "gradkiln.training.least_squares",
+    "maximize": "gradkiln.training.minimize",
+    "minimize": "gradkiln.training.minimize",
+    "check_grads": "gradkiln.transforms.checking_gradients",
+    "custom_jvp": "gradkiln.transforms.custom",
+    "custom_vjp": "gradkiln.transforms.custom",
+    "define_elementwise": "gradkiln.transforms.custom_elementwise",
+    "ShapeDtypeStruct": "gradkiln.transforms.host",
+    "io_callback": "gradkiln.transforms.host",
+    "pure_callback": "gradkiln.transforms.host",
 }
 
 # A rank may fail long before it trains, as when it reads its data, and the others must not wait for it.
@@ -94,16 +141,19 @@ if _launcher.has_other_ranks():
     _launcher.abort_on_uncaught_exceptions()
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("fft", "complex64", "complex128"):
-        raise AttributeError(f"gradkiln.{name}: complex numbers and FFT are out of scope; use NumPy's or SciPy's")
+def _import_on_first_use(name: str) -> object:
     if name not in _LAZY:
-        raise AttributeError(f"module 'gradkiln' has no attribute {name!r}")
+        raise _missing_name(name)
     home = _LAZY[name]
-    value = getattr(importlib.import_module(home), name) if home else importlib.import_module(f"gradkiln.{name}")
+    value = getattr(_importlib.import_module(home), name) if home else _importlib.import_module(f"gradkiln.{name}")
     globals()[name] = value
     return value
 
 
+if not _typing.TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _import_on_first_use
+
+
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY})
+    # `help` reads every name listed here.
+    return [*__all__, "__version__", *(["onnx"] if _importlib_util.find_spec("onnx") else [])]
