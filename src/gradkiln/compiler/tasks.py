@@ -100,7 +100,7 @@ class _Group:
             if min(units, most_tasks) < max(2, min(self.target.threads, self.units or size, 8)):
                 continue
             if (
-                min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks())
+                min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks() // 4)
                 and self.members
                 and cycles(kernel) < self.cycles / 8
             ):

@@ -132,8 +132,8 @@ class _Writer:
         token = name(self.fixed)
         lines = [
             "def entry(*arguments, **keywords):",
-            f" if len(arguments) == {count} and not keywords and context.scope is None"
-            f" and context.recording == {context.recording} and context.observer is {name(context.observer)}:",
+            f" if len(arguments) == {count} and not keywords and (mode := context.__dict__)['scope'] is None"
+            f" and mode['recording'] == {context.recording} and mode['observer'] is {name(context.observer)}:",
             f"  [{', '.join(f'a{position}' for position in range(count))}] = arguments",
             f"  if {' and '.join(self.checks) or 'True'}:",
             f"   with {', '.join(locks)}:",
