@@ -205,6 +205,38 @@ def test_scikit_learn_networks(classes, tmp_path):
         assert_close(results[:, 0], fitted.predict(x))
 
 
+KERAS = {
+    "cnn": lambda layers: [
+        layers.Reshape((3, 2, 4)),
+        layers.Conv2D(4, 2, padding="same", activation="relu"),
+        layers.BatchNormalization(),
+        layers.DepthwiseConv2D(2, strides=2, padding="same"),
+        layers.MaxPooling2D(padding="same"),
+        layers.GlobalAveragePooling2D(),
+    ],
+    "lstm": lambda layers: [layers.Bidirectional(layers.LSTM(3, return_sequences=True)), layers.Flatten()],
+    "gru": lambda layers: [layers.LayerNormalization(), layers.GRU(3)],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERAS)
+def test_keras_networks_through_tf2onnx(name, tmp_path):
+    tf2onnx, tensorflow = pytest.importorskip("tf2onnx"), pytest.importorskip("tensorflow")
+    keras, path = tensorflow.keras, tmp_path / "model.onnx"
+    keras.utils.set_random_seed(0)
+    network = keras.Sequential([keras.Input((6, 4)), *KERAS[name](keras.layers), keras.layers.Dense(3, "softmax")])
+    signature = [tensorflow.TensorSpec((None, 6, 4), name="x")]
+    tf2onnx.convert.from_function(tensorflow.function(lambda x: network(x)), signature, output_path=str(path))
+    model, x = gk.onnx.load(path), sample("lstm", 3)
+    expected = network(x).numpy()
+    assert_close(model(x), expected)
+    with gk.no_grad():
+        assert_close(gk.jit(model)(x), expected)
+    model(x)[:, 0].sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
 @pytest.mark.slow
 def test_the_published_minilm(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
