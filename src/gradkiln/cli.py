@@ -18,6 +18,7 @@ __all__ = ["main"]
 _COMMANDS: list[str] = [
     # One line each.
     "gradkiln.training.demo",
+    "gradkiln.doctor",
     "gradkiln.inspection",
     "gradkiln.formats.c_export.command",
 ]

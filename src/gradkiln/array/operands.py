@@ -26,7 +26,7 @@ class Scalar(Tensor):
     """
 
     _why_traced = (
-        ". It stands for a Python float, which compiled code takes at run time: use gk's functions rather than "
+        ". It comes from a Python float, which compiled code takes at run time: use gk's functions rather than "
         "math's, or make it a constant by closing over it or passing an int or bool"
     )
 
@@ -43,7 +43,10 @@ def _scalar_operator(name: str) -> Callable[..., Tensor]:
         if not all(map(is_weak, values)):
             return getattr(Tensor, name)(*values)
         result = getattr(Tensor, name)(*[wrap(node_of(name, value, dtypes.float64)) for value in values])
-        return wrap(read(result), Scalar) if result.dtype.kind == "f" else result
+        if result.dtype.kind == "f":
+            return wrap(read(result), Scalar)
+        result._why_traced = Scalar._why_traced
+        return result
 
     return method
 

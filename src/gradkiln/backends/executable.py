@@ -32,6 +32,7 @@ class Executable(ABC):
     device = CPU
     """Where it runs. `empty` makes an array there, and `contiguous` makes one fit for a slot."""
 
+    calls_host = False
     is_running = False
     """True while it waits for a host callback."""
     pointed: object = None

@@ -57,9 +57,9 @@ class Arguments:
         described = [self._describe(position, leaf, pinned) for position, leaf in enumerate(self.leaves)]
         # Equal structures may list a dict's keys in different orders, which the function can see.
         described += [tuple(holder) for holder in (keywords, *self.containers) if holder and isinstance(holder, dict)]
-        self.key = (self.structure, context.recording, context.depth, context.detaching, context.observer, *described)
+        key = (self.structure, context.recording, context.depth, context.detaching, context.observer, *described)
         try:
-            hash(self.key)
+            self.key = hash(key), key  # Unequal hashes spare comparing constants that hold tensors.
         except TypeError as error:
             raise TypeError(
                 f"jit: an argument that is not an array, tensor or float is a constant and must be hashable ({error}); "
@@ -67,9 +67,9 @@ class Arguments:
             ) from None
 
     def _describe(self, position: int, leaf: Any, pinned: frozenset[Tensor]) -> Any:
+        if isinstance(leaf, Parameter | Stateful) or (isinstance(leaf, Tensor) and leaf in pinned):
+            return "state", id(leaf)
         if isinstance(leaf, Tensor):
-            if isinstance(leaf, Parameter) or leaf in pinned:
-                return "state", id(leaf)
             node = read(leaf)
             if node.value is None:
                 raise TypeError(
@@ -79,7 +79,7 @@ class Arguments:
             node = constant(np.array(leaf))
         elif type(leaf) is np.ndarray and leaf.dtype in SUPPORTED:
             node = constant(leaf)  # Not copied: it is read during the call and then dropped.
-        elif hasattr(leaf, "__array__") and not isinstance(leaf, type):
+        elif hasattr(leaf, "__array__") and not isinstance(leaf, type | str):
             node = constant(array_from("jit", leaf))
         else:
             return type(leaf), leaf

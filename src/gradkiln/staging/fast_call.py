@@ -118,6 +118,8 @@ class _Writer:
                 self.checks.append(f"{name(variable.get)}() is {name(ABSENT)}")
             else:
                 self.checks.append(f"{name(variable.home)}.cell_contents is {name(variable.value)}")
+        if executable.calls_host:
+            self.checks.append("not executable.is_running")
         count = len(self.arguments.leaves)
         results = [f"r{index}" for index in range(len(executable.result_types))]
         if specialization.differentiable:

@@ -49,6 +49,7 @@ class Compiled:
         self.compile_count = 0
         """How many versions have been compiled."""
         self._check = check
+        self._compile_locks: dict[int, threading.RLock] = {}  # By process: a fork may inherit one that is held.
         self._general: Entry = lambda *arguments, **keywords: self._dispatch(arguments, keywords)
         self._versions: list[tuple[Any, Specialization]] = []  # The one used last comes first.
 
@@ -112,7 +113,7 @@ class Compiled:
             self._versions = [(key, version), *others[: _KEPT_VERSIONS - 1]]
 
     def _compile(self, arguments: Arguments) -> Specialization:
-        with _compile_lock:
+        with self._compile_locks.setdefault(os.getpid(), threading.RLock()):
             for key, version in self._versions:  # Another thread may just have compiled it.
                 own = self._arguments_for(version, arguments)
                 if key == own.key and version.holds(own):
@@ -174,18 +175,6 @@ class Compiled:
     def graph(self, /, *arguments: Any, **keywords: Any) -> Body:
         """The traced graph, which prints as a listing."""
         return self._version(arguments, keywords).trace.body
-
-
-_compile_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _compile_lock
-    _compile_lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)  # The thread that held it does not exist in the child.
 
 
 def jit(function: Callable[..., Any] | None = None, *, check: bool = False, **others: Any) -> Any:

@@ -61,6 +61,7 @@ class NativeExecutable(Executable):
         self._error: BaseException | None = None
         self._host_calls = host_calls(program)
         if self._host_calls:
+            self.calls_host = True
             self.runtime.host = HostFunction(self._call_host)
         hosted = "gk_runtime" in self.source
         for buffer in layout.constants:

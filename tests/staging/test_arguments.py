@@ -1,0 +1,154 @@
+"""What goes into a compiled function and what comes out."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln import nn
+
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def test_floats_are_inputs_and_other_values_constants():
+    compiled = gk.jit(lambda x, scale, how=None: x * scale if how != "add" else x + scale)
+    x = np.ones(2, np.float32)
+    results = [compiled(x, scale) for scale in (0.1, 0.5, np.float64(2), float("inf"))]
+    assert {result.dtype for result in results} == {gk.float32}
+    assert [result[0].item() for result in results] == [np.float32(0.1), 0.5, 2, np.inf]
+    assert compiled.compile_count == 1
+    others = [compiled(x, 1), compiled(x, 2), compiled(x, True), compiled(x, 2, "add"), compiled(x, 1)]
+    assert [result[0].item() for result in others] == [1, 2, 1, 3, 1]
+    assert compiled.compile_count == 5
+
+
+def test_nested_arguments_and_results():
+    compiled = gk.jit(lambda own, *, extra: {"z": Pair(own["b"][0] + extra, None), "a": [own["a"].first, "text", 3]})
+    for value in (1.0, 2.0):
+        result = compiled({"a": Pair(np.full(1, value), 0), "b": [gk.tensor(value)]}, extra=value)
+        assert list(result) == ["z", "a"]
+        assert (result["z"].first.item(), result["a"][0].item(), result["a"][1:]) == (2 * value, value, ["text", 3])
+    assert compiled.compile_count == 1
+
+
+def test_objects_that_compare_equal_keep_their_own_tensors():
+    @dataclasses.dataclass(frozen=True)
+    class Held:
+        x: gk.Tensor
+
+    @dataclasses.dataclass
+    class Layer(nn.Module):
+        x: gk.Tensor
+
+    bump = gk.jit(lambda own: own.x.add_(1) * 1)
+    for kind in (Held, Layer):
+        first, second = kind(gk.zeros(())), kind(gk.ones(()))
+        assert [bump(own).item() for own in (first, second, first)] == [1, 2, 2]
+        assert (first.x.item(), second.x.item()) == (2, 2)
+    assert gk.jit(lambda name: name.upper())(np.array(["a"])[0]) == "A"
+
+
+def test_the_order_of_a_dict_counts():
+    stacked = gk.jit(lambda own, **more: gk.stack([*own.values(), *more.values()]))
+    assert stacked({"a": 1.0, "b": 2.0}).tolist() == [1, 2]
+    assert stacked({"b": 2.0, "a": 1.0}).tolist() == [2, 1]
+    assert stacked({}, a=1.0, b=2.0).tolist() == [1, 2]
+    assert stacked({}, b=2.0, a=1.0).tolist() == [2, 1]
+
+
+def test_a_returned_array_is_a_new_one_each_time():
+    compiled = gk.jit(lambda: np.zeros(2))
+    for _ in range(3):
+        result = compiled()
+        assert result.tolist() == [0, 0]
+        result += 1
+
+
+def test_changes_to_lists_and_dicts_reach_the_caller():
+    @gk.jit
+    def update(batch, log):
+        batch["w"] = batch["w"] * batch.pop("rate")
+        batch["inner"].append(batch["w"] + 1)
+        log.reverse()
+
+    for value in (1.0, 2.0):
+        inner, kept = [], np.ones(2)
+        batch, log = {"w": gk.tensor(value), "rate": 3.0, "inner": inner, "kept": kept}, [kept, None]
+        update(batch, log)
+        assert list(batch) == ["w", "inner", "kept"]
+        assert (batch["w"].item(), inner[0].item()) == (3 * value, 3 * value + 1)
+        assert batch["inner"] is inner
+        assert batch["kept"] is log[1] is kept
+    assert update.compile_count == 1
+
+
+def test_writes_to_arguments():
+    @gk.jit
+    def bump(x, y):
+        x += 1
+        return y * 1
+
+    tensor, array, weight = gk.zeros(2), np.zeros(4, np.float32), gk.zeros(2, requires_grad=True)
+    assert bump(tensor, gk.zeros(2)).tolist() == [0, 0]
+    assert bump(tensor, tensor).tolist() == tensor.tolist() == [2, 2]
+    bump(array[::2], array[1::2])
+    assert array.tolist() == [1, 0, 1, 0]
+    bump(weight.data, tensor)
+    assert (weight.tolist(), weight.requires_grad) == ([1, 1], True)
+    with pytest.raises(RuntimeError, match="no_grad"):
+        bump(weight, tensor)
+
+
+def test_a_write_that_would_be_lost_is_refused_before_anything_changes():
+    calls = gk.zeros(())
+
+    @gk.jit
+    def clear(x, other=None):
+        calls.add_(1)
+        x[0] = 0
+
+    clear(gk.ones(2))
+    whole, array, stale = gk.ones((2, 2)), np.ones(2, np.float32), gk.ones(2)
+    old = stale.data
+    stale += 1
+    with pytest.raises(RuntimeError, match="view of another"):
+        clear(whole[0])
+    with pytest.raises(ValueError, match="cannot write to"):
+        clear(np.broadcast_to(np.float32(1), 2))
+    with pytest.raises(ValueError, match="shares memory"):
+        clear(array, array[::-1])
+    with pytest.raises(ValueError, match=r"take `\.data` again"):
+        clear(old)
+    assert (calls.item(), array.tolist()) == (1, [1, 1])
+
+
+def test_gradients_of_arguments_accumulate():
+    compiled = gk.jit(lambda x: (x**2).sum().backward())
+    first, second = gk.tensor([1.0], requires_grad=True), gk.tensor([5.0], requires_grad=True)
+    for x in (first, second, first, first):
+        compiled(x)
+    assert (first.grad.item(), second.grad.item()) == (6, 10)
+
+
+def test_an_array_may_be_reused_before_the_backward_pass():
+    weight = gk.ones(1, dtype=gk.float64, requires_grad=True)
+    compiled, buffer, total = gk.jit(lambda b: (weight * b).sum()), np.zeros(1), 0
+    for value in (1, 2, 3):
+        buffer[0] = value
+        total = total + compiled(buffer)
+    total.backward()
+    assert weight.grad.tolist() == [6]
+
+
+def test_the_size_of_a_graph_is_limited():
+    def endless(x):
+        while True:
+            x = -x
+
+    with pytest.raises(ValueError, match=r"more than 200,000 operations.*gk.scan"):
+        gk.jit(endless)(1.0 * np.ones(1))
+    assert gk.jit(lambda x: -x)(np.ones(1)).item() == -1
