@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow test-cross lint bench
+.PHONY: demo test test-slow test-cross lint docs bench
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -32,6 +32,10 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
+
+# The manual, as a web site in site/.
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)

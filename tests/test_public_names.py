@@ -1,0 +1,146 @@
+"""Released names and signatures keep working. After adding some, record them: `python tests/test_public_names.py`."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gradkiln as gk
+
+SNAPSHOT = Path(__file__).with_name("public_names.txt")
+Parameter = inspect.Parameter
+BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def is_ours(value):
+    return (getattr(value, "__module__", None) or "").startswith("gradkiln")
+
+
+def public_objects(module=gk):
+    """Every name in an `__all__`, and the attributes of those that are our classes, where they first appear."""
+    found = {}
+    for name in module.__all__:
+        value = found[f"{module.__name__}.{name}"] = getattr(module, name)
+        if inspect.ismodule(value):
+            found |= public_objects(value)
+    if module is not gk:
+        return found
+    if importlib.util.find_spec("onnx"):
+        found |= public_objects(gk.onnx)
+    classes = {name: value for name, value in found.items() if inspect.isclass(value) and is_ours(value)}
+    for name, class_ in classes.items():
+        inherited = {member for base in class_.__mro__[1:] if base in classes.values() for member in dir(base)}
+        own = {member for base in class_.__mro__ if is_ours(base) for member in vars(base)}
+        found |= {f"{name}.{member}": getattr(class_, member) for member in own - inherited if member[0] != "_"}
+    return found
+
+
+def signature_of(value):
+    """Without annotations, and with `...` for a default that is no literal. Empty for what is not our callable."""
+    if not (callable(value) and is_ours(value)) or (inspect.isclass(value) and issubclass(value, BaseException)):
+        return ""
+    parameters = []
+    for parameter in inspect.signature(value).parameters.values():
+        default = parameter.default
+        try:
+            default = default if default is Parameter.empty else ast.literal_eval(repr(default))
+        except (SyntaxError, ValueError):
+            default = ...
+        parameters.append(parameter.replace(annotation=Parameter.empty, default=default))
+    return str(inspect.Signature(parameters)).replace("=Ellipsis", "=...")
+
+
+def keeps_working(old, new):
+    """Whether every call that fits the old signature means the same in the new one."""
+    if not old or not new:
+        return not old
+    before, after = (
+        list(inspect.signature(eval(f"lambda {text[1:-1]}: 0")).parameters.values()) for text in (old, new)
+    )
+    positional = [parameter for parameter in before if parameter.kind in BY_POSITION]
+    return (
+        after[: len(positional)] == positional
+        and all(parameter in after for parameter in before)
+        and all(added.default is not Parameter.empty for added in after if added not in before)
+    )
+
+
+def test_no_released_name_or_parameter_is_removed_or_changed():
+    current, faults = public_objects(), []
+    for line in SNAPSHOT.read_text("utf-8").splitlines():
+        name, bracket, rest = line.partition("(")
+        if name.startswith("gradkiln.onnx.") and not importlib.util.find_spec("onnx"):
+            continue
+        if name not in current:
+            faults.append(f"{name} is gone")
+        elif not keeps_working(bracket + rest, signature_of(current[name])):
+            faults.append(f"{line} is now {signature_of(current[name]) or 'not callable'}")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    ("new", "works"),
+    [
+        ("(x, axis=0, *, keep=False)", True),
+        ("(x, axis=0, order=1, *, out=None, keep=False)", True),
+        ("(x, axis=1, *, keep=False)", False),
+        ("(x, dim=0, *, keep=False)", False),
+        ("(x, order=1, axis=0, *, keep=False)", False),
+        ("(x, axis=0)", False),
+        ("(x, axis=0, *, keep=False, needed)", False),
+        ("(x, /, axis=0, *, keep=False)", False),
+        ("", False),
+    ],
+)
+def test_what_counts_as_a_change(new, works):
+    assert keeps_working("(x, axis=0, *, keep=False)", new) == works
+
+
+def test_public_functions_and_classes_have_docstrings():
+    objects = public_objects()
+    in_modules = {name: value for name, value in objects.items() if name.rpartition(".")[0] in sys.modules}
+    assert [name for name, value in in_modules.items() if callable(value) and not value.__doc__] == []
+
+
+def test_lazy_names_are_public_and_known_to_type_checkers():
+    block = next(node for node in ast.parse(inspect.getsource(gk)).body if isinstance(node, ast.If))
+    imported = {alias.name: statement.module for statement in block.body for alias in statement.names}
+    assert imported == {name: home or "gradkiln" for name, home in gk._LAZY.items()}
+    assert set(gk._LAZY) - {"onnx"} <= set(gk.__all__) <= set(dir(gk))
+    assert len(set(gk.__all__)) == len(gk.__all__)
+
+
+def test_nothing_else_is_in_the_top_level():
+    others = {name for name, value in vars(gk).items() if name[0] != "_" and name not in gk.__all__}
+    assert [name for name in others if getattr(vars(gk)[name], "__name__", "") != f"gradkiln.{name}"] == []
+
+
+def test_importing_is_light_and_help_needs_no_extra():
+    script = """
+import sys
+sys.modules["onnx"] = sys.modules["scipy"] = sys.modules["matplotlib"] = sys.modules["mpi4py"] = None
+import gradkiln
+heavy = {"gradkiln.nn", "gradkiln.compiler.pipeline", "optree", "safetensors", "subprocess", "tqdm"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
+import inspect
+inspect.getmembers(gradkiln)
+from gradkiln import *
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("name", "advice"), [("randn", "gk.random.normal"), ("long", "gk.int64"), ("zzz", "'zzz'$")])
+def test_a_name_from_another_library_gets_its_translation(name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        getattr(gk, name)
+
+
+if __name__ == "__main__":
+    importlib.import_module("onnx")  # Without it the snapshot would lose those names.
+    lines = [f"{name}{signature_of(value)}\n" for name, value in sorted(public_objects().items())]
+    SNAPSHOT.write_text("".join(lines), "utf-8")
