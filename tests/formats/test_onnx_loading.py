@@ -107,6 +107,21 @@ def test_loops_compile(condition, trips, stacks):
         compare(loop(condition, trips, stacks), np.float32([1, -1, 0.5]), compiled=True)
 
 
+def test_a_loop_that_counts_for_itself_stays_a_loop(tmp_path):
+    text = """g (float[40, 3] x) => (float[3] y, float[40, 3] rows)
+        <int64 zero = {0}, int64 one = {1}, int64 end = {40}, bool yes = {1}, float[3] start = {0, 1, 2}> {
+        count, y, rows = Loop("", yes, zero, start) <body = b (int64 i, bool c, int64 t, float[3] before)
+            => (bool go, int64 next, float[3] after, float[3] row) {
+            current = Gather(x, t)
+            after = Add(before, current)
+            row = Tanh(after)
+            next = Add(t, one)
+            go = Less(next, end)
+        }> }"""
+    gk.onnx.save(compare(parse(text), normal(40, 3), compiled=True), normal(40, 3), path=tmp_path / "again.onnx")
+    assert gk.onnx.load(tmp_path / "again.onnx").operator_counts()["Tanh"] == 1
+
+
 def test_a_weight_inside_a_loop_is_trained():
     model, x = gk.onnx.load(loop("Identity(c)", 4, False)), np.float32([1, 2, 3])
     expected = 4 * x * np.float32([1.5, 1.25, 2]) ** 3

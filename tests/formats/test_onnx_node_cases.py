@@ -12,6 +12,8 @@ import gradkiln as gk
 
 onnx = pytest.importorskip("onnx")
 
+GROUP = 60
+
 
 @pytest.fixture(scope="module")
 def cases():
@@ -81,34 +83,58 @@ def test_every_case_is_right_or_refused(cases):
     assert len(covered) >= 150
 
 
-def closed_over_settings(case):
-    """The model as a function of its first input. The others may decide shapes, so they are constants."""
+def of_first_input(case):
+    """The model as a function of its first input, and that input. The others may decide shapes, so they are fixed."""
     model = gk.onnx.load(case.model)
+    ((inputs, _),) = case.data_sets
+    inputs = list(map(np.asarray, arrays(inputs)))
 
-    def function(inputs):
-        return lambda *first: model(*first, *inputs[1:])
+    def function(*first):
+        result = model(*first, *inputs[1:])
+        return result if isinstance(result, tuple) else (result,)
 
-    return function
-
-
-def is_traceable(case):
-    """Whether the first input is data, as opposed to a shape or a mask."""
-    kinds = {node.op_type for node in case.model.graph.node}
-    return not (case.name.startswith(("test_constantofshape", "test_range")) or "NonZero" in kinds)
+    return function, inputs[:1]
 
 
-def listed(result):
-    return result if isinstance(result, tuple) else (result,)
+def traceable(cases):
+    """The cases as written, not spelled out in other operators, whose results have shapes that data does not decide."""
+    return [
+        case
+        for case in cases
+        if not re.search("_expanded|test_nonzero", case.name) and gk.onnx.Backend.is_compatible(case.model)
+    ]
+
+
+def compile_together(cases):
+    """Each case's results, or its refusal, from one compiled call."""
+    functions, inputs = zip(*map(of_first_input, cases))
+    refusals = {}
+
+    def run_all(inputs):
+        results = {}
+        for case, function, first in zip(cases, functions, inputs):
+            try:
+                results[case.name] = function(*first)
+            except gk.onnx.UnsupportedError as error:
+                refusals[case.name] = error
+        return results
+
+    with gk.no_grad():
+        return gk.jit(run_all)(inputs) | refusals
 
 
 @pytest.mark.slow
 def test_compiled_cases(cases):
-    def prepare(case):
-        function = closed_over_settings(case)
-        return lambda inputs: listed(gk.jit(function(inputs))(*inputs[:1]))
+    cases, results = traceable(cases), {}
+    for start in range(0, len(cases), GROUP):
+        results |= compile_together(cases[start : start + GROUP])
 
-    plain = [case for case in cases if "_expanded" not in case.name and is_traceable(case)]
-    assert len(outcomes(plain, prepare)["passed"]) >= 1000
+    def prepare(case):
+        if isinstance(results[case.name], Exception):
+            raise results[case.name]
+        return lambda inputs: results[case.name]
+
+    assert len(outcomes(cases, prepare)["passed"]) >= 1000
 
 
 @pytest.mark.slow
@@ -116,18 +142,14 @@ def test_cases_saved_again(cases, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
 
     def prepare(case):
-        function = closed_over_settings(case)
+        function, first = of_first_input(case)
+        gk.onnx.save(function, *first, path=tmp_path / "case.onnx")
+        return lambda inputs: onnxruntime.InferenceSession(tmp_path / "case.onnx").run(
+            None, dict(zip(["input"], first))
+        )
 
-        def run(inputs):
-            gk.onnx.save(function(inputs), *inputs[:1], path=tmp_path / "case.onnx")
-            session = onnxruntime.InferenceSession(tmp_path / "case.onnx")
-            return session.run(None, dict(zip(["input"], map(np.asarray, inputs))))
-
-        return run
-
-    plain = [case for case in cases if "_expanded" not in case.name and is_traceable(case)]
     # ONNX Runtime's own float32 Tanh is an ulp off near -1, which GELU's 1 + tanh magnifies.
-    assert len(outcomes(plain, prepare, slack=1e-6)["passed"]) >= 1000
+    assert len(outcomes(traceable(cases), prepare, slack=1e-6)["passed"]) >= 1000
 
 
 def test_the_docs_list_the_operators():

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradkiln.array import namespace as gk
-from gradkiln.array.tensor import Tensor, read
+from gradkiln.array import tree
+from gradkiln.array.scope import Scope
+from gradkiln.array.tensor import Tensor, read, wrap
 from gradkiln.core.context import context
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import int64
@@ -81,6 +83,26 @@ def _counted(trips: Any, state: list[Tensor], body: Subgraph) -> tuple[Tensor, .
     return (*last, *stacks)
 
 
+def _unrolled(
+    trips: Any, running: Tensor, state: list[Any], body: Subgraph
+) -> tuple[Tensor, list[Any], list[Any], bool]:
+    """Go on while the condition is known. Gives it, the state, each trip's outputs, and whether the loop has ended."""
+    rows: list[list[Tensor]] = []
+    while type(trips) is int and len(rows) < trips and _known(running):
+        running, *results = body(gk.asarray(np.int64(len(rows))), running, *state)
+        rows.append(results[len(state) :])
+        state = results[: len(state)]
+    return running, state, rows, _known(running) is False or (type(trips) is int and len(rows) >= trips)
+
+
+def _rehearse(trips: Any, state: list[Any], body: Subgraph) -> int | None:
+    """How often a loop runs whose condition follows from counters, as TensorFlow's do. This leaves no trace."""
+    nodes = tree.map_leaves(read, state)
+    with Scope("Loop"):
+        *_, rows, has_ended = _unrolled(trips, gk.asarray(True), tree.map_leaves(wrap, nodes), body)
+    return len(rows) if has_ended else None
+
+
 def _conditional(number: int, trips: Any, running: Tensor, state: list[Tensor], body: Subgraph) -> list[Tensor]:
     """The rest of a loop whose end depends on the data. With a bound it can be differentiated in reverse mode."""
 
@@ -101,23 +123,24 @@ def loop(
         results = body(number, running, *state)
         return results if condition is not None else [gk.asarray(True), *results[1:]]
 
+    def regardless(*inputs: Any) -> list[Any]:
+        return [gk.asarray(True), *body(*inputs)[1:]]
+
     running, state = gk.asarray(True) if condition is None else condition, list(initial)
     trips = np.iinfo(int64).max if limit is None else _known(limit)
-    is_bounded = trips is not None and (has_dims(trips) or 0 < trips < _UNBOUNDED)
-    if context.effects is not None and is_bounded and _known(running):
-        # A body that needs the trip's number as a size, or changes a carried shape, is unrolled instead.
+    if context.effects is not None and trips is not None and _known(running):
+        # A body that needs the trip's number as a size, or changes a carried shape, fails both and is unrolled.
         with contextlib.suppress(UnsupportedError, TypeError):
-            return _counted(trips, state, advance)
-    rows: list[list[Tensor]] = []
-    while type(trips) is int and len(rows) < trips and _known(running):
-        running, *results = advance(gk.asarray(np.int64(len(rows))), running, *state)
-        state = results[: len(initial)]
-        rows.append(results[len(initial) :])
-    has_ended = _known(running) is False or (type(trips) is int and len(rows) >= trips)
+            if has_dims(trips) or 0 < trips < _UNBOUNDED:
+                return _counted(trips, state, advance)
+        with contextlib.suppress(UnsupportedError, TypeError):
+            if count := _rehearse(trips, state, advance):
+                return _counted(count, state, regardless)
+    running, state, rows, has_ended = _unrolled(trips, running, state, advance)
     if outputs > len(state) and not has_ended:
         raise UnsupportedError("the length of its stacked outputs depends on the data; run this model without jit")
     if not has_ended:
         return tuple(_conditional(len(rows), limit if trips is None else trips, running, state, advance))
     if outputs > len(state) and not rows:  # Only the body can tell the shapes of the empty stacks.
-        return (*state, *_counted(0, state, lambda *inputs: [gk.asarray(True), *body(*inputs)[1:]])[len(state) :])
+        return (*state, *_counted(0, state, regardless)[len(state) :])
     return (*state, *[gk.stack(column) for column in zip(*rows)])
