@@ -10,7 +10,7 @@ from typing import Any
 
 from gradkiln.compiler.simplify import transform
 from gradkiln.core.batching import batch
-from gradkiln.core.body import Body, cut, reapply
+from gradkiln.core.body import Body, cut, reapply, trace_body
 from gradkiln.core.node import RESULT, Node, has_effects
 from gradkiln.core.traversal import dependents, ordered
 from gradkiln.primitives.arithmetic import add
@@ -76,6 +76,26 @@ def _run_family(family: list[Node], used: dict[Node, set[int]], operands: Sequen
         node: spread(results, kept) + [stacks.get(output) for output in outputs[node][loop.carries :]]
         for node in family
     }
+
+
+def inline_constants(body: Body) -> Body:
+    """Put a scan's known matrices into its body, where products can see that they are known."""
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
+        constants = inputs[: node.params["constants"]] if node.primitive is SCAN else ()
+        known = [operand.value is not None and operand.ndim > 1 for operand in constants]
+        if not any(known):
+            return reapply(node, inputs)
+        loop = Scan.of(**node.params)
+        kept = [not flag for flag in known] + [True] * (len(inputs) - len(known))
+
+        def step(*others: Node) -> list[Node]:
+            return loop.body(*[given or operand for given, operand in zip(spread(others, kept), inputs)])
+
+        inlined = trace_body(pick(loop.body.input_types, kept), step)
+        return replace(loop, body=inlined, constants=loop.constants - sum(known))(*pick(inputs, kept))
+
+    return transform(body, rule) if any(node.primitive is SCAN for node in body.steps) else body
 
 
 def move_products(body: Body) -> Body:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from gradkiln.compiler.cost import add_polling
 from gradkiln.compiler.fusion import fuse
-from gradkiln.compiler.loop_motion import merge_and_prune, move_products
+from gradkiln.compiler.loop_motion import inline_constants, merge_and_prune, move_products
 from gradkiln.compiler.lowering import lower
 from gradkiln.compiler.memory import plan_memory
 from gradkiln.compiler.program import Program
@@ -47,7 +47,7 @@ def _restructure(body: Body) -> Body:
 
 
 def _shape_for_kernels(body: Body) -> Body:
-    return simplify(push_slices(split_reductions(push_slices(_inside(body, _shape_for_kernels)))))
+    return simplify(push_slices(split_reductions(push_slices(_inside(inline_constants(body), _shape_for_kernels)))))
 
 
 def optimize(body: Body) -> Body:

@@ -130,10 +130,12 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     row_count, column_count, length = (math.prod(sizes[label] for label in group) for group in (rows, columns, summed))
     if length == 0:
         return zeros(*node.type)
+    # A matrix that meets a vector or two is not worth packing, unless that can be done while compiling.
+    known_width = max(row_count * (left.value is not None), column_count * (right.value is not None))
     if (
         node.dtype.kind != "f"
         or length <= 2
-        or min(row_count, column_count) <= 2
+        or (min(row_count, column_count) <= 2 and known_width < 4 * NARROW)
         or max(row_count, column_count) < NARROW
     ):
         return _as_elementwise(left, right, labels, sizes, summed)
