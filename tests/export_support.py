@@ -20,7 +20,7 @@ def run(*command, folder=None):
     if shutil.which(command[0]) is None:
         pytest.skip(f"{command[0]} is not installed")
     done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    assert done.returncode == 0, (done.stdout + done.stderr)[:20000]
     return done.stdout
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import collections
-import gzip
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gradkiln as gk
 from gradkiln.core.node import describe_type
+from gradkiln.formats.kinds import file_kind
 
 
 def add_command(subparsers: Any) -> None:
@@ -24,31 +23,6 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--nodes", action="store_true", help="also list every node")
     parser.add_argument("--draw", metavar="OUT", help="write a picture: .svg, .png or .pdf, or Graphviz text as .dot")
     parser.set_defaults(run=run)
-
-
-def file_kind(path: str) -> str:
-    """One of safetensors, kann, idx and onnx, by content. ONNX has no signature, so it is whatever is left."""
-    from gradkiln.formats.kann.wrappers import is_packed
-
-    with open(path, "rb") as file:
-        start = file.read(16)
-        if (start[8:9] == b"{" and start[5:8] == bytes(3)) or start.startswith((b"PK\x03\x04", b"\x80\x02")):
-            return "safetensors"  # Its reader explains why pickles are refused.
-        if start.startswith(b"\x1f\x8b"):
-            try:
-                with gzip.open(path) as unpacked:
-                    start = unpacked.read(4)
-            except (EOFError, OSError, zlib.error) as error:
-                raise ValueError(f"inspect: {path} is a damaged gzip file ({error})") from None
-        elif not start.startswith(b"\x08") and is_packed(start + file.read()):
-            return "kann"
-    if start.startswith(b"KAN"):
-        return "kann"
-    if start.startswith(bytes(2)) and start[2:3] in (b"\x08", b"\x09", b"\x0b", b"\x0c", b"\x0d", b"\x0e"):
-        return "idx"
-    if start.startswith(b"\x08"):  # Writers put the field `ir_version` first.
-        return "onnx"
-    raise ValueError(f"inspect: {path} is not a graph file, safetensors file, KANN or ONNX model, or IDX data")
 
 
 def _section(title: str, entries: Iterable[Any]) -> Iterator[str]:
@@ -145,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
     from gradkiln.formats.graph_file import VERSION_KEY
     from gradkiln.formats.storage import read_safetensors
 
-    path, kind = arguments.file, file_kind(arguments.file)
+    path, kind = arguments.file, file_kind("inspect", arguments.file)
     subject: Any = None
     if kind == "kann":
         lines = _kann(subject := gk.kann.load(path), arguments.nodes)

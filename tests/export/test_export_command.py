@@ -91,5 +91,5 @@ def test_files_that_hold_no_model(tmp_path, refused):
     refused("is not a graph file", tmp_path / "empty")
     refused("is not a graph file", tmp_path / "text")
     refused("damaged", tmp_path / "short.kan")
-    refused("cannot read", tmp_path / "missing")
-    refused("cannot read", tmp_path)
+    refused("No such file", tmp_path / "missing")
+    refused("Is a directory", tmp_path)

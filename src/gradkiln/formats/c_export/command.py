@@ -14,6 +14,7 @@ from gradkiln.array import tree
 from gradkiln.array.creation import zeros_like
 from gradkiln.array.stateful import Stateful
 from gradkiln.core import dim
+from gradkiln.formats.kinds import file_kind
 
 
 def add_command(subparsers: Any) -> None:
@@ -134,6 +135,8 @@ class _Stream(Stateful):
         following = model.step(*examples)[1]
         if not following:
             raise ValueError("export: got --stream, but the model is not recurrent; leave it out")
+        if computed := [number for number in following if not hasattr(model, f"node_{number}")]:
+            raise ValueError(f"export: got --stream, but the state starts from node {computed[0]}, which is computed")
         self.numbers = tuple(following)
         self.memory = tuple((zeros_like(following[number]) + model[number]).detach() for number in following)
 
@@ -143,31 +146,14 @@ class _Stream(Stateful):
         return output
 
 
-def _format_of(path: Path) -> str:
-    from gradkiln.formats.kann.wrappers import is_packed
-
-    try:
-        with path.open("rb") as file:
-            start = file.read(1 << 16)
-    except OSError as error:
-        raise type(error)(f"export: cannot read {path}: {error.strerror}") from None
-    if start[8:9] == b"{" and start[5:8] == bytes(3):  # A safetensors file: the length of its JSON, then that.
-        return "graph"
-    if start.startswith(b"\x08") or path.name.lower().endswith((".onnx", ".onnx.gz")):  # The field `ir_version`.
-        return "onnx"
-    if start.startswith(b"KAN") or is_packed(start) or path.suffix.lower() == ".kan":
-        return "kann"
-    raise ValueError(
-        f"export: {path} is not a graph file, an ONNX model or a KANN model; it starts with {start[:12]!r}"
-    )
-
-
 def run(arguments: argparse.Namespace) -> None:
     from gradkiln.formats.c_export.export import export_c
     from gradkiln.formats.kann.model import load
 
     path = Path(arguments.file)
-    kind = _format_of(path)
+    kind = file_kind("export", arguments.file)
+    if kind == "idx":
+        raise ValueError(f"export: {path} holds IDX data; pass a graph file, an ONNX model or a KANN model")
     if arguments.stream and kind != "kann":
         raise ValueError("export: --stream is for KANN models; in other formats the state is an input and an output")
     if arguments.output and kind == "kann":
@@ -175,12 +161,14 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         if kind == "kann":
             model = load(path)
+            if model.pca is not None:
+                print("The input is this bundle's PCA matrix times the raw features; gk.kann.load(FILE).pca has it")
             inputs = [
                 own._replace(shape=own.shape[1:]) if arguments.stream and own.shape[:1] == (dim.Dim("steps"),) else own
                 for own in model.inputs
             ]
         else:
-            model, inputs = (_open_graph if kind == "graph" else _open_onnx)(path, arguments.output)
+            model, inputs = (_open_onnx if kind == "onnx" else _open_graph)(path, arguments.output)
         examples = _examples(inputs, arguments)
         function = _Stream(model, list(examples.values())) if arguments.stream else model
         options = {name: getattr(arguments, name) for name in ("name", "weights", "self_test", "target")}
