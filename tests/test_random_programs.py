@@ -16,6 +16,8 @@ import pytest
 from random_programs import Program, draw, generate
 
 import gradkiln as gk
+from gradkiln.backends.c import runtime
+from gradkiln.compiler import tasks
 
 COUNT = int(os.environ.get("GRADKILN_RANDOM_PROGRAMS", 150))
 GROUP = 25  # Programs to a compiled function.
@@ -183,4 +185,12 @@ def test_random_programs(first):
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 5000, GROUP))
 def test_five_thousand_random_programs(first):
+    check_programs(range(first, first + GROUP))
+
+
+@pytest.mark.parametrize("first", range(10_000, 10_000 + COUNT // 3, GROUP))
+def test_random_programs_divided_into_tasks_however_small(first, monkeypatch):
+    for threshold in ("_WORTH_THREADS", "_WORTH_HANDING_OVER", "_WORTH_STARTING"):
+        monkeypatch.setattr(tasks, threshold, 0)
+    monkeypatch.setattr(runtime, "_threads", 2 + first // GROUP % 2)
     check_programs(range(first, first + GROUP))
