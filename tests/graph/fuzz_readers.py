@@ -109,7 +109,7 @@ def use(model, native):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int, help="damaged files of each format")
-    parser.add_argument("--compile", action="store_true", help="also compile and run one in ten of the valid graphs")
+    parser.add_argument("--compile", type=float, default=0, help="the share of valid graphs to compile and run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kann", nargs="*", type=Path, default=[], help="more KANN files to start from")
     arguments = parser.parse_args()
@@ -136,7 +136,7 @@ def main():
                 outcomes[f"{load.__name__} refused"] += 1
                 continue
             signal.setitimer(signal.ITIMER_PROF, 10 * SECONDS)
-            use(model, arguments.compile and chance.random() < 0.1)
+            use(model, chance.random() < arguments.compile)
             outcomes[f"{load.__name__} accepted"] += 1
     signal.setitimer(signal.ITIMER_PROF, 0)
     print(f"\r{dict(sorted(outcomes.items()))}")

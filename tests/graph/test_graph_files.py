@@ -157,7 +157,7 @@ def test_many_operations_survive(path):
 
 def test_every_built_in_operation_is_stored_or_deliberately_not():
     left_out = {name for name in PRIMITIVES.keys() - OPERATIONS.keys() if not name.startswith("user_")}
-    assert left_out == {"constant", "placeholder", "released", "pure_callback", "io_callback"}
+    assert left_out == {"constant", "placeholder", "released", "transfer", "pure_callback", "io_callback"}
     assert OPERATIONS.keys() <= PRIMITIVES.keys()
 
 
@@ -249,7 +249,7 @@ def test_other_files_are_explained(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
-@pytest.mark.parametrize("options", [["400"], pytest.param(["6000", "--compile"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [["400"], pytest.param(["3000", "--compile", "0.3"], marks=pytest.mark.slow)])
 def test_damaged_files_give_an_error_or_a_model(options):
     one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1", "GRADKILN_THREADS": "1"}  # Each reserves address space.
     command = [sys.executable, HERE / "fuzz_readers.py", *options]

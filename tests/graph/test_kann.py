@@ -9,9 +9,9 @@ import gradkiln as gk
 from gradkiln import graph, kann, optim
 from gradkiln.cli import main
 
-_MODELS = """adder conv1d_pool conv2d_pad gru losses mlp mlp_dropout_layernorm rnn rnn_pool seq2seq shape_ops textgen vae
-rspamd/gelu_attn rspamd/symbols quirks/concat_grad quirks/conv1d_pad_grad quirks/conv2d_top_pad quirks/pool_left_pad
-quirks/select_two_steps"""
+_MODELS = """adder conv1d_pool conv2d_pad gru losses mlp mlp_dropout_layernorm rnn rnn_pool seq2seq shape_ops textgen
+vae rspamd/gelu_attn rspamd/symbols quirks/concat_grad quirks/conv1d_pad_grad quirks/conv2d_top_pad
+quirks/pool_left_pad quirks/select_two_steps"""
 MODELS = _MODELS.split()
 ALWAYS_COMPILED = ["conv1d_pool", "rnn", "quirks/pool_left_pad"]
 

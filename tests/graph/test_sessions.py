@@ -105,8 +105,9 @@ def test_assignments_are_deferred_atomic_and_per_session():
 def test_a_session_works_inside_the_block_and_the_graph_can_grow():
     with graph.Graph() as network, graph.Session() as session:
         x = graph.placeholder("x")
+        x /= 2  # The feed still goes into the placeholder.
         hidden = x * x
-        assert session.run(hidden, {x: 3}).item() == 9
+        assert session.run(hidden, {x: 6}).item() == 9
     with network:
         y = hidden + graph.variable("late", 1.0)
     assert session.run(y, {hidden: 5}).item() == 6

@@ -59,8 +59,9 @@ def placeholder(name: str, shape: Any = (), dtype: Any = float) -> Tensor:
         ]
         node = marks.feed(name, as_shape("placeholder", sizes), as_dtype("placeholder", dtype))
         graph.set_name("placeholder", name, node)
-        graph.leaves[node] = None
-        return wrap(node)
+        tensor = wrap(node)
+        graph.leaves[node], graph.declared[tensor] = None, node
+        return tensor
 
 
 def _fixed_value(function: str, graph: Graph, value: Any, dtype: Any) -> Node:
@@ -179,7 +180,7 @@ def operation(function: Callable[..., Any]) -> Callable[..., Any]:
                 effects, graph.effects[start:], graph.gradients = graph.effects[start:], [], outer
             return tree.map_leaves(
                 lambda leaf: wrap(_after(operands + effects, node_of("operation: the function's result", leaf))),
-                True if result is None else result,
+                result if tree.flatten(result)[0] else True,
             )
 
     return build
@@ -191,7 +192,7 @@ def gradients(y: Any, xs: Any, seeds: Any = None) -> Any:
     An x may be a placeholder, variable, constant or intermediate tensor. Several `y`, and the elements of each,
     are summed, weighted by `seeds` if given.
     """
-    with _inside("gradients", y) as graph:
+    with _inside("gradients", y, xs) as graph:
         results, layout = tree.flatten(y)
         outputs = [graph.node(leaf) if isinstance(leaf, str) else node_of("gradients", leaf) for leaf in results]
         weights = [1] * len(outputs) if seeds is None else layout.flatten_up_to(seeds)

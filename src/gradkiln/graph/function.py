@@ -73,7 +73,7 @@ class Function(Module):
         self, graph: Graph, inputs: Sequence[str | Tensor], outputs: Any, actions: Sequence[Node] = ()
     ) -> None:
         super().__init__()
-        feeds = [graph.node(key) for key in ([inputs] if isinstance(inputs, str | Tensor) else inputs)]
+        feeds = [graph.fed_node(key) for key in ([inputs] if isinstance(inputs, str | Tensor) else inputs)]
         if not all(map(marks.is_feed, feeds)) or len(set(feeds)) < len(feeds):
             raise TypeError("Function: the inputs must be placeholders, each given once")
         with eagerly():

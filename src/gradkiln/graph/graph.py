@@ -48,6 +48,7 @@ class Graph(Scope):
         """Everything that lasts from run to run: parameters, buffers, switches, the random stream."""
         self.starts: list[Node] = []  # Each variable as a run finds it.
         self.leaves: dict[Node, None] = {}  # The placeholders that are this graph's: feeds, and reads of variables.
+        self.declared: dict[Tensor, Node] = {}  # What `placeholder` returned, which `x /= 255` may have moved on.
         self.names: dict[str, Node] = {}
         self.labels: list[tuple[Label, Node]] = []
         self.constant_nodes: list[Node] = []
@@ -171,6 +172,10 @@ class Graph(Scope):
         node = read_in(None, key)
         return node if node.value is None or key._scope is not None else self.starts[self.add_variable(key)]
 
+    def fed_node(self, key: str | Tensor) -> Node:
+        """The node that a feed for `key` goes into."""
+        return self.declared.get(key) or self.node(key)  # type: ignore[arg-type]
+
     def _tensor(self, node: Node) -> Tensor:
         return self.variables[node.params["variable"]] if is_read(node) else self.adopt(node)
 
@@ -239,7 +244,7 @@ class Graph(Scope):
     def with_variables(self, variables: Sequence[Tensor]) -> Graph:
         """The same nodes, which never change, over other variables."""
         twin = Graph()
-        for table in ("starts", "leaves", "names", "labels", "constant_nodes", "links", "pools", "effects"):
+        for table in ("starts", "leaves", "declared", "names", "labels", "constant_nodes", "links", "pools", "effects"):
             setattr(twin, table, copy.copy(getattr(self, table)))
         twin.variables = list(variables)
         twin._positions = self._positions | {tensor: position for position, tensor in enumerate(variables)}

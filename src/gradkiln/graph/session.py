@@ -90,7 +90,7 @@ class Session:
         if graph is self._no_graph and any(isinstance(key, str) for key in [*wanted, *feeds]):
             raise ValueError("Session.run: names need a graph to look them up in; make the session with Session(graph)")
         outputs = [key if type(key) is Dim else graph.node(key) for key in wanted]
-        fed = [graph.node(key) for key in feeds]
+        fed = [graph.fed_node(key) for key in feeds]
         arrays = [fed_array("Session.run", node, value) for node, value in zip(fed, feeds.values())]
         key = (graph, len(graph.effects), len(outputs), *outputs, *fed, *[array.shape for array in arrays])
         for switches, function in self._runs.get(key, ()):
