@@ -134,6 +134,22 @@ def test_gradients_of_arguments_accumulate():
     assert (first.grad.item(), second.grad.item()) == (6, 10)
 
 
+def test_requires_grad_set_on_an_argument():
+    @gk.jit
+    def slope(x):
+        (x.requires_grad_() ** 2).sum().backward()
+        return x.grad
+
+    x, fixed = gk.tensor([2.0]), np.broadcast_to(np.float32(3), 1)
+    assert [slope(own).item() for own in (fixed, fixed, fixed, x, x)] == [6, 6, 6, 4, 8]
+    assert x.requires_grad
+
+
+def test_a_returned_float_still_has_no_type_of_its_own():
+    double = gk.jit(lambda rate: rate * 2)
+    assert {(gk.ones(1) * double(0.5)).dtype for _ in range(3)} == {gk.float32}
+
+
 def test_an_array_may_be_reused_before_the_backward_pass():
     weight = gk.ones(1, dtype=gk.float64, requires_grad=True)
     compiled, buffer, total = gk.jit(lambda b: (weight * b).sum()), np.zeros(1), 0

@@ -140,6 +140,27 @@ def test_results_and_stored_tensors_are_new_tensors():
     assert result.tolist() == module.last.tolist() == [1, 1]
 
 
+def test_a_kept_gradient_is_not_edited():
+    weight = gk.tensor(1.0, requires_grad=True)
+    for compile_, expected in ((lambda function: function, 2), (gk.jit, 1)):
+        kept = weight.grad = gk.tensor(1.0)
+        compile_(lambda: weight.grad.mul_(2))()
+        assert (weight.grad.item(), kept.item()) == (2, expected)
+
+
+def test_state_updated_in_place_keeps_no_graph():
+    for compile_, expected in ((lambda function: function, True), (gk.jit, False)):
+        weight, total = gk.tensor(2.0, requires_grad=True), gk.zeros(())
+
+        def run(weight=weight, total=total):
+            total += weight**2
+            (weight**3).backward(create_graph=True)
+
+        compile_(run)()
+        assert (total.item(), weight.grad.item()) == (4, 12)
+        assert total.requires_grad == weight.grad.requires_grad == expected
+
+
 def test_arrays_and_floats_arrive_as_tensors():
     assert gk.jit(lambda x, scale: (isinstance(x, gk.Tensor), isinstance(scale, gk.Tensor)))(ONE, 0.5) == (True, True)
     assert isinstance(gk.jit(lambda scale: scale * 2)(0.5), gk.Tensor)
@@ -257,7 +278,8 @@ def test_a_mistake_says_what_to_do(name):
 )
 def test_a_tensor_kept_in_a_list_or_dict_raises_when_used(use):
     losses, seen = [], {}
-    gk.jit(lambda x: (losses.append(x * 2), seen.update(last=x * 3)))(ONE)
+    compiled = gk.jit(lambda x: (losses.append(x * 2), seen.update(last=x * 3)))
+    compiled(ONE), compiled(ONE), compiled(ONE)
     for escaped in (losses[0], seen["last"]):
         assert repr(escaped) == "tensor(<traced float32[]>)"
         with pytest.raises(RuntimeError, match=r"made inside jit \(at .*test_differences.py:\d+\).* return it"):
@@ -267,7 +289,7 @@ def test_a_tensor_kept_in_a_list_or_dict_raises_when_used(use):
 def test_a_traced_tensor_displaces_nothing():
     total = first = gk.zeros(())
     held, plain, module = {"total": first}, types.SimpleNamespace(total=first), nn.Module()
-    module.totals = [first]
+    module.totals, nested = [first], {"inner": [{"total": first}]}
 
     def rebinds(x):
         nonlocal total
@@ -276,9 +298,10 @@ def test_a_traced_tensor_displaces_nothing():
     for function, name in (
         (rebinds, "total"),
         (lambda x: held.update(total=held["total"] + x), "held"),
+        (lambda x: nested["inner"][0].update(total=x), "nested"),
         (lambda x: setattr(plain, "total", x), "plain"),
         (lambda x: module.totals.__setitem__(0, x), "Module.totals"),
     ):
         with pytest.raises(RuntimeError, match=f"assigns a traced tensor to .*'{name}'"):
             gk.jit(function)(ONE)
-    assert total is held["total"] is plain.total is module.totals[0] is first
+    assert total is held["total"] is plain.total is module.totals[0] is nested["inner"][0]["total"] is first

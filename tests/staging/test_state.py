@@ -128,6 +128,58 @@ def test_an_attribute_updated_in_place_stays_the_same_tensor():
     assert compiled.compile_count == 1
 
 
+def test_what_a_first_call_sets_up_is_used_by_later_ones():
+    count, first, held = None, True, {"inner": {}}
+
+    def in_a_variable():
+        nonlocal count
+        count = gk.zeros(()) if count is None else count
+        return count.add_(1) * 1
+
+    def in_a_dict():
+        return held["inner"].setdefault("count", gk.zeros(())).add_(1) * 1
+
+    def with_a_flag():
+        nonlocal first
+        result, first = gk.tensor(1.0 if first else 2.0), False
+        return result
+
+    for function, expected in ((in_a_variable, [1, 2, 3, 4]), (in_a_dict, [1, 2, 3, 4]), (with_a_flag, [1, 2, 2, 2])):
+        compiled = gk.jit(function)
+        assert ([compiled().item() for _ in range(4)], compiled.compile_count) == (expected, 2)
+
+
+def test_an_optimiser_that_makes_its_state_on_first_use():
+    class Momentum(optim.Optimizer):
+        def update(self, parameter, gradient, state, group):
+            if not state:
+                state["velocity"] = gk.zeros_like(parameter)
+            parameter -= state["velocity"].add_(gradient)
+
+    def make():
+        weight = gk.tensor(0.0, requires_grad=True)
+        optimizer = Momentum([weight], {})
+        return weight, gk.jit(lambda: (optimizer.zero_grad(), (weight * weight + weight).backward(), optimizer.step()))
+
+    _, step = make()
+    with pytest.raises(RuntimeError, match="run the function once eagerly"):
+        step(), step()
+    weight, step = make()
+    step.function(), step(), step()
+    assert weight.item() == 0  # The gradients are 1, -1 and -1, so the velocities 1, 0 and -1.
+
+
+def test_a_gradient_changed_under_another_name():
+    weight = gk.tensor(2.0, requires_grad=True)
+    double = gk.jit(lambda gradient: (gradient.mul_(2), weight.grad * 1)[1])
+    halve = gk.jit(lambda gradient: (weight.grad.div_(2), gradient * 1)[1])
+    for _ in range(2):
+        weight.grad = None
+        (weight**2).backward()
+        assert [double(weight.grad).item(), double(weight.grad).item(), halve(weight.grad).item()] == [8, 16, 8]
+        assert (double(gk.ones(())).item(), weight.grad.item()) == (8, 8)
+
+
 def test_attributes_are_assigned_and_deleted_on_every_call():
     module = nn.Module()
 

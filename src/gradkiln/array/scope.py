@@ -73,7 +73,7 @@ class Scope:
         raise RuntimeError(
             f"a tensor made inside {self.name}{place} is used outside it, where it has no value; return it, alone or "
             "in a tuple, list, dict or named tuple, instead of keeping it in an outer list or dict, a global, a "
-            "generator or a plain object"
+            "generator or a plain object. If it is state made on first use, run the function once eagerly before"
         )
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:

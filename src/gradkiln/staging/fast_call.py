@@ -33,7 +33,9 @@ def fast_call(specialization: Specialization, arguments: Arguments, otherwise: E
         or (specialization.differentiable and trace.updates)
         # An assignment of a constant, as by `train()`, still stands for as long as the epoch does.
         or any(template.results or not template.structure.is_leaf() for *_, template in trace.stores)
+        or trace.is_first_use
         or trace.argument_writes
+        or (trace.argument_flags and arguments.tensors())
         or trace.argument_gradients
         or arguments.gradients
         or any(node.tracked for node in arguments.nodes)
@@ -125,7 +127,7 @@ class _Writer:
         if specialization.differentiable:
             operands = f"({''.join(f'{node}, ' for node in self.operands)}*{name(specialization)}.state_nodes,)"
             self.after.append(f"{name(specialization.attach_derivative)}({operands}, [{', '.join(results)}])")
-        if trace.returned.structure.is_leaf() and results:
+        if trace.returned.structure.is_leaf() and results and not trace.returned.numbers:
             returned = results[0]
         else:
             returned = f"{name(trace.returned.fill)}([{', '.join(results)}])"

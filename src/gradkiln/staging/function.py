@@ -169,6 +169,8 @@ class Compiled:
 
         given = Arguments(arguments, keywords)
         version = self._compile(given)
+        if version.executable.device != "cpu":
+            raise RuntimeError("profile: this function runs on the GPU; time its kernels with NVIDIA's Nsight Systems")
         self._promote(self._arguments_for(version, given).key, version)
         return profile(self._native("profile", (), {}), version.input_values(self._arguments_for(version, given)), 0.5)
 

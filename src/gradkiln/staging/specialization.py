@@ -23,7 +23,7 @@ from gradkiln.primitives.calls import CALL, Runner
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.guards import attribute, is_same
 from gradkiln.staging.side_effects import entries, refill
-from gradkiln.staging.trace import State, Template, Trace, aliased_tensors, stays_a_parameter, view_kind
+from gradkiln.staging.trace import State, Template, Trace, aliased_tensors, argument_kind, stays_a_parameter
 
 STALE: Any = object()
 """What `run` returns when the trace's assumptions no longer hold."""
@@ -73,6 +73,7 @@ class Specialization:
         self.tensors: list[Tensor] = []
         self.bound: dict[int, Any] = {}  # What each slot of state was last filled from.
         self.state_nodes: tuple[Node, ...] = ()  # What the state is as of `epoch`, if results are differentiable.
+        self.is_spent = False
         self.fast_calls: dict[Any, Any] = {}
         self.differentiable = _differentiable_results(trace)
         body = trace.body
@@ -95,7 +96,7 @@ class Specialization:
             current = variable.get()
             if not is_same(current, variable.value):
                 return False
-        return True
+        return not self.is_spent
 
     def _device_for(self, tensors: list[Tensor]) -> str:
         """A function runs on the GPU if anything that it reads is there."""
@@ -111,6 +112,7 @@ class Specialization:
                 for owner, name, length in trace.tuple_lengths
             )
             and all((tensor._grad is not None) == had for tensor, had in trace.gradients_before.items())
+            and all(tensor._grad is gradient for tensor, gradient in trace.gradients_pinned.items())
             and all(map(_matches, trace.state, tensors))
             and self._device_for(tensors) == self.executable.device
             and all(state.gradient_of is None or state.gradient_of._grad_cell is state.tensor for state in trace.state)
@@ -122,7 +124,7 @@ class Specialization:
 
     def _arguments_hold(self, arguments: Arguments, tensors: list[Tensor]) -> bool:
         return all(
-            view_kind(arguments.leaves[position]) == kind for position, kind in self.trace.argument_views.items()
+            argument_kind(arguments.leaves[position]) == kind for position, kind in self.trace.argument_kinds.items()
         ) and not aliased_tensors(self.trace, arguments, tensors)
 
     def what_changed(self) -> str:
@@ -131,6 +133,7 @@ class Specialization:
         places = [entry[:2] for entry in self.trace.attributes if not is_same(attribute(*entry[:2]), entry[2])]
         places += [(state.owner, state.name) for state in self.trace.state if not _matches(state, state.fetch())]
         names += [f"{type(owner).__name__}.{name}" for owner, name in places if owner is not None]
+        names += ["a flag or first value that it sets itself"] * self.is_spent
         return names[0] if names else "the shape, device or gradient of a tensor that it uses"
 
     def _turns_for(self, tensors: list[Any]) -> list[Turn]:
@@ -161,7 +164,7 @@ class Specialization:
         ready = epoch == self.epoch[0]
         if not ready and not self._state_holds(tensors):
             return STALE
-        if (arguments.tensors() or trace.argument_views or not ready) and not self._arguments_hold(arguments, tensors):
+        if (arguments.tensors() or trace.argument_kinds or not ready) and not self._arguments_hold(arguments, tensors):
             return STALE
         for position in trace.argument_writes:
             _check_writable(arguments, position)
@@ -190,6 +193,7 @@ class Specialization:
             self.state_nodes = operands[trace.argument_count :]
             self.attach_derivative(operands, outputs)
         self._commit(arguments, tensors, outputs)
+        self.is_spent = trace.is_first_use
         if EPOCH[0] == epoch:
             self.epoch[0] = epoch
         return trace.returned.fill(outputs)
@@ -260,6 +264,9 @@ class Specialization:
                 assign(argument, read(outputs[index]))
             elif isinstance(argument, np.ndarray):
                 argument[...] = outputs[index].numpy()
+        for position, wanted in trace.argument_flags.items():
+            if isinstance(arguments.leaves[position], Tensor):
+                arguments.leaves[position].requires_grad_(wanted)
         for position, found in trace.argument_gradients.items():
             arguments.leaves[position].grad = None if found is None else outputs[found]
         for number, contents in trace.container_writes.items():

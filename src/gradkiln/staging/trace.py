@@ -19,7 +19,7 @@ from gradkiln.array.tensor import Parameter, Tensor, is_leaf, own_grad, read, re
 from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body
 from gradkiln.core.context import AUTOGRAD, setting
-from gradkiln.core.node import MAXIMUM_OPERATIONS, Node, Type, placeholder
+from gradkiln.core.node import MAXIMUM_OPERATIONS, STOP_GRADIENT, Node, Type, placeholder
 from gradkiln.staging.arguments import Arguments, flatten_call, is_number, is_opaque
 from gradkiln.staging.guards import Variable, attribute, variables_of
 from gradkiln.staging.side_effects import Outside, entries, is_unchanged
@@ -57,11 +57,12 @@ class Template:
     structure: Any
     leaves: list[Any]
     results: dict[int, int]  # From a leaf's position to the result's.
+    numbers: frozenset[int] = frozenset()  # The results that stand for Python floats, and so have no type of their own.
 
     def fill(self, results: list[Tensor]) -> Any:
         leaves = [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in self.leaves]
         for position, index in self.results.items():
-            leaves[position] = results[index]
+            leaves[position] = wrap(read(results[index]), Scalar) if index in self.numbers else results[index]
         return self.structure.unflatten(leaves)
 
 
@@ -78,13 +79,17 @@ class Trace:
     tuple_lengths: list[tuple[Any, str, int]] = field(default_factory=list)
     gradients_before: dict[Tensor, bool] = field(default_factory=dict)  # Whether `.grad` was there, where read.
     gradients_after: dict[Tensor, bool] = field(default_factory=dict)
+    gradients_edited: set[Tensor] = field(default_factory=set)  # Whose `.grad` is changed in place.
+    gradients_pinned: dict[Tensor, Tensor] = field(default_factory=dict)  # Whose must be this very tensor.
     stores: list[tuple[Any, str, Template]] = field(default_factory=list)  # Assignments to attributes.
     argument_writes: dict[int, int] = field(default_factory=dict)  # From an argument leaf to a result.
     argument_gradients: dict[int, int | None] = field(default_factory=dict)
-    argument_views: dict[int, Any] = field(default_factory=dict)  # Of those written: which writes they allowed.
+    argument_flags: dict[int, bool] = field(default_factory=dict)  # Where the function sets `requires_grad`.
+    argument_kinds: dict[int, str] = field(default_factory=dict)  # What those that are changed must be.
     # For a list or dict among the arguments that is changed: its entries afterwards, each an old key or a new value.
     container_writes: dict[int, dict[Any, Any]] = field(default_factory=dict)
     side_effects: list[str] = field(default_factory=list)  # The other lists, dicts and objects that tracing changed.
+    is_first_use: bool = False  # The function set something up, so this trace is right for one call only.
 
     @property
     def argument_count(self) -> int:
@@ -107,11 +112,13 @@ def _like(node: Node, owner: Tensor | None = None) -> Node:
     return stand_in
 
 
-def view_kind(value: Any) -> bool | None:
-    """None unless `value` is a view of a live tensor; then whether even `+=` is refused."""
-    return (
-        value._sealed if isinstance(value, Tensor) and value._base is not None and value._base() is not None else None
-    )
+def argument_kind(value: Any) -> str:
+    """What decides how changes to an argument reach the caller."""
+    if not isinstance(value, Tensor):
+        return "array"
+    if value._base is None or value._base() is None:
+        return "tensor"
+    return "sealed view" if value._sealed else "view"
 
 
 class _JitScope(Scope):
@@ -128,6 +135,7 @@ class _JitScope(Scope):
         self.stand_ins: list[tuple[State, Tensor]] = []
         self.gradients: dict[Tensor, Tensor | None] = {}
         self.gradient_inputs: dict[Tensor, Node | None] = {}
+        self.gradients_found: dict[Tensor, Tensor | None] = {}
 
     def peek(self, tensor: Tensor) -> None:
         return None
@@ -138,9 +146,12 @@ class _JitScope(Scope):
     def read_grad(self, tensor: Tensor) -> Tensor | None:
         if tensor not in self.gradients:
             self.read(tensor)
+            if own_grad(tensor) in self.pinned:
+                self.gradients_found[tensor] = tensor._grad
+                return tensor._grad
             stand_in = None if own_grad(tensor) is None else placeholder(*self.captured[tensor].type)
             self.gradient_inputs[tensor] = stand_in
-            self.gradients[tensor] = None if stand_in is None else self.adopt(stand_in)
+            self.gradients[tensor] = self.gradients_found[tensor] = None if stand_in is None else self.adopt(stand_in)
         return self.gradients[tensor]
 
     def write_grad(self, tensor: Tensor, gradient: Tensor | None) -> None:
@@ -233,7 +244,7 @@ def _attempt(
     for position, slot in arguments.inputs.items():
         leaves[position] = scope.adopt(inputs[slot], Scalar if is_number(leaves[position]) else Tensor)
         inputs[slot].owner = weakref.ref(leaves[position]) if is_leaf(arguments.nodes[slot]) else None
-        if view_kind(given := arguments.leaves[position]) is not None:
+        if isinstance(given := arguments.leaves[position], Tensor):
             leaves[position]._base, leaves[position]._sealed = given._base, given._sealed
     for position, slot in arguments.gradients.items():
         leaves[position]._grad = scope.adopt(inputs[slot])
@@ -248,7 +259,9 @@ def _attempt(
         results = {
             place: output(part) for place, part in enumerate(parts) if isinstance(part, Tensor) and is_result(part)
         }
-        return Template(structure, [None if place in results else part for place, part in enumerate(parts)], results)
+        numbers = frozenset(index for place, index in results.items() if isinstance(parts[place], Scalar))
+        rest = [None if place in results else part for place, part in enumerate(parts)]
+        return Template(structure, rest, results, numbers)
 
     with watching_attributes(), scope, setting(room=MAXIMUM_OPERATIONS):
         positional, keywords = arguments.rebuild(leaves)
@@ -268,7 +281,7 @@ def _attempt(
         )
         variables = variables_of(function, *constants, *scope.called)
         trace = Trace(Body((), ()), [], returned, arguments, variables, scope.attribute_guards, scope.tuple_lengths)
-        trace.side_effects = outside.changed()
+        trace.side_effects, trace.is_first_use = outside.changed(), outside.was_set_up(scope)
 
         def is_traced(tensor: Tensor) -> bool:
             return tensor._scope is scope
@@ -285,16 +298,27 @@ def _attempt(
                 }
         for position, slot in arguments.inputs.items():
             stand_in = leaves[position]
-            if read(stand_in) is not inputs[slot] and type(stand_in) is not Scalar:
+            node = read(stand_in)
+            if is_leaf(node) != is_leaf(inputs[slot]):
+                trace.argument_flags[position] = is_leaf(node)
+            while node.primitive is STOP_GRADIENT and (is_leaf(inputs[slot]) or not inputs[slot].tracked):
+                node = node.inputs[0]
+            if node is not inputs[slot] and type(stand_in) is not Scalar:
                 trace.argument_writes[position] = output(stand_in)
-                trace.argument_views[position] = view_kind(arguments.leaves[position])
             before = inputs[arguments.gradients[position]] if position in arguments.gradients else None
             after = None if stand_in._grad is None else read(stand_in._grad)
+            if after is not before or position in trace.argument_writes:
+                trace.argument_kinds[position] = argument_kind(arguments.leaves[position])
             if after is not before and isinstance(arguments.leaves[position], Tensor):
                 trace.argument_gradients[position] = None if after is None else output(stand_in._grad)
         gradients = {
             tensor: None if gradient is None else read(gradient) for tensor, gradient in scope.gradients.items()
         }
+        for tensor, found in scope.gradients_found.items():
+            if found is not None and tensor not in scope.gradient_inputs:
+                trace.gradients_pinned[tensor] = found
+            elif found is not None and read(found) is not scope.gradient_inputs[tensor]:
+                trace.gradients_edited.add(tensor)
         for state, stand_in in scope.stand_ins:
             state.final = None if read(stand_in) is state.input else read(stand_in)
 
@@ -321,9 +345,18 @@ def aliased_tensors(trace: Trace, arguments: Arguments, tensors: list[Tensor]) -
     """The tensors that the function would change under one name while it reads them under another."""
     written = {tensor for tensor, state in zip(tensors, trace.state) if state.final is not None}
     written.update(trace.gradients_after)
-    changed = (arguments.leaves[position] for position in [*trace.argument_writes, *trace.argument_gradients])
+    changed = (
+        arguments.leaves[position]
+        for position in [*trace.argument_writes, *trace.argument_gradients, *trace.argument_flags]
+    )
     written.update(leaf for leaf in changed if isinstance(leaf, Tensor))
-    uses = collections.Counter(tensors + arguments.tensors())
+    gradients = {
+        tensor: gradient
+        for tensor in trace.gradients_before
+        if (gradient := tensor._grad) is not None and gradient is not tensor._grad_cell
+    }
+    written.update(gradient for tensor, gradient in gradients.items() if tensor in trace.gradients_edited)
+    uses = collections.Counter([*tensors, *arguments.tensors(), *gradients.values()])
     return {tensor for tensor in written if uses[tensor] > 1}
 
 
