@@ -220,6 +220,12 @@ def test_redefining_a_primitive_leaves_the_earlier_one_alone(stage):
     assert (value.item(), slope.item()) == (123, 123)
 
 
+@pytest.mark.parametrize(("c", "quoted"), [("no_such_sine({0})", "no_such_sine"), ("{0} + * 2", r"\+ \* 2")])
+def test_a_faulty_c_expression_is_explained(c, quoted):
+    with pytest.raises(RuntimeError, match=f"(?s)define_elementwise.*{quoted}"):
+        gk.jit(gk.define_elementwise("faulty", np.sin, c, gk.cos))(X)
+
+
 def test_mistakes_in_a_primitive_are_explained():
     with pytest.raises(ValueError, match=r"uses \{1\}"):
         gk.define_elementwise("f", np.add, "{0} + {1}", lambda x: 1)

@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
@@ -30,6 +31,7 @@ _COMMON = [
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-strict-aliasing",
+    "-Werror=implicit-function-declaration",
     "-DGK_FLAGS_GIVEN",
 ]
 # Passes that only take time on kernels, or that turn selections into branches and so stop loops from vectorising.
@@ -108,6 +110,12 @@ class Toolchain:
             raise CompilerError(f"jit: {name} cannot be run ({error}); set CC to a working gcc or clang") from None
         if status and any(text in errors for text in ("No space left", "NoSpaceLeft", "quota exceeded", "DiskQuota")):
             raise OSError(errno.ENOSPC, f"jit: no space left to compile in {place}; free some, or set GRADKILN_CACHE")
+        if status and re.search(r"^unit\d+\.c:\d+:\d+: error", errors, re.MULTILINE):
+            raise CompilerError(
+                f"jit: {name} refused the generated C. If the function uses gk.define_elementwise, correct that C "
+                f"expression, which may call only <math.h>; otherwise check CC and GRADKILN_CFLAGS. It said:\n"
+                f"{errors[:3000]}"
+            )
         if status or ("-o" in arguments and not (place / arguments[arguments.index("-o") + 1]).is_file()):
             raise CompilerError(
                 f"jit: {name} failed (status {status}); set CC to a working gcc or clang, and check GRADKILN_CFLAGS. "
