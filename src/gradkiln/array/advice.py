@@ -21,6 +21,7 @@ _INSTEAD = {
     "autograd func": "use gk.grad, gk.vjp, gk.jacobian and gk.custom_vjp",
     "lax numpy": "those functions are in gk itself, as gk.scan and gk.sum are",
     "tree tree_map tree_util": "use the optree package for nested containers",
+    "cuda": 'test `"cuda" in gk.__array_namespace_info__().devices()`, and move tensors with .to("cuda")',
     "device": 'a device is the string "cpu" or "cuda"',
     "utils": "there is no data loader; slice arrays, or use gk.fit",
     "norm": "use gk.linalg.norm",

@@ -8,8 +8,9 @@ import numpy as np
 
 from gradkiln.array.arguments import derived
 from gradkiln.array.operands import Scalar, node_of
-from gradkiln.array.tensor import Tensor, device_of, read, value_of, wrap
+from gradkiln.array.tensor import Tensor, device_of, is_differentiated, read, value_of, warn_of_lost_derivative, wrap
 from gradkiln.core.basics import cast, transfer
+from gradkiln.core.context import context
 from gradkiln.core.devices import CPU, as_device
 from gradkiln.core.dtypes import SUPPORTED, DType, as_dtype
 from gradkiln.core.node import constant, stop_gradient
@@ -52,7 +53,12 @@ def _shared(function: str, data: Any, dtype: DType | None, device: Any) -> Tenso
 
 def tensor(data: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A new tensor with a copy of `data` and no history. Arrays keep their type; Python floats take the default."""
-    result = wrap(stop_gradient(read(_copied("tensor", data, _optional_dtype("tensor", dtype), device))))
+    node = read(_copied("tensor", data, _optional_dtype("tensor", dtype), device))
+    if context.depth and isinstance(data, list | tuple) and node.dtype.kind == "f":
+        in_a_body = node.value is None and device is None  # A loop's carry is on no tape until the loop is made.
+        if is_differentiated(node) or in_a_body:
+            warn_of_lost_derivative("tensor", "gk.array or gk.stack", "gk.stop_gradient of those")
+    result = wrap(stop_gradient(node))
     return result.requires_grad_() if requires_grad else result
 
 

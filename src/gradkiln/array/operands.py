@@ -85,6 +85,8 @@ def _first_leaf(data: Any) -> Any:
 
 def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarray:
     """A private copy of `data`. Arrays keep their type, while Python floats take the default one."""
+    if hasattr(data, "mask") and np.ma.is_masked(data):
+        raise TypeError(f"{function}: a tensor has no mask; leave the masked elements out, or pass array.filled(value)")
     try:
         convert: Any = np.array if dtype is not None or not hasattr(data, "__dlpack__") else _copy
         array = quietly().run(convert, data, dtype)

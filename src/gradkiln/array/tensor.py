@@ -12,7 +12,7 @@ import numpy as np
 from gradkiln.array.cell import Cell, advance_epoch
 from gradkiln.core import devices
 from gradkiln.core.basics import transfer
-from gradkiln.core.context import AUTOGRAD, context
+from gradkiln.core.context import AUTOGRAD, context, warn
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import (
     CONSTANT,
@@ -179,7 +179,10 @@ class Tensor:
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        array = np.array(self.numpy(), dtype=dtype, copy=copy)
+        if context.depth and is_differentiated(read(self)):
+            warn_of_lost_derivative("converting to NumPy", "gk's function of the same name", ".numpy()")
+        return array
 
     def tolist(self) -> Any:
         return value_of("tolist", self).tolist()
@@ -195,7 +198,10 @@ class Tensor:
         return int(_single("int", self))
 
     def __float__(self) -> float:
-        return float(_single("float", self))
+        number = float(_single("float", self))
+        if context.depth and is_differentiated(read(self)):
+            warn_of_lost_derivative("float", "gk's functions rather than math's", ".item()")
+        return number
 
     def __complex__(self) -> complex:
         return complex(_single("complex", self))
@@ -349,6 +355,15 @@ def value_of(function: str, tensor: Tensor) -> np.ndarray:
             + (_NUMPY_ADVICE if function == "numpy" else tensor._why_traced)
         )
     return devices.moved(value, devices.CPU) if devices.in_use else value
+
+
+def is_differentiated(node: Node) -> bool:
+    """Whether a transform that is running, such as `grad`, follows this node."""
+    return bool(node.tracked & context.recording & ~AUTOGRAD)
+
+
+def warn_of_lost_derivative(function: str, keeps: str, drops: str) -> None:
+    warn(f"{function}: the derivative being taken is lost here and counts as zero; use {keeps}, or {drops} to mean it")
 
 
 def _single(function: str, tensor: Tensor) -> Any:

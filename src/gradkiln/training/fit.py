@@ -307,7 +307,7 @@ class _Run:
         raise FloatingPointError(
             f"fit: {symptom} at step {self.place.steps}, in epoch {self.history.epochs + 1}, so the model is back as "
             f"it was after step {step}. Check the data for NaN, lower the learning rate (now {self.optimizer.lr:g}), "
-            "or pass clip_norm"
+            "or pass clip_norm; under gk.debug.check_numerics() the operation is named"
         )
 
     def train(self, epochs: int, progress: bool) -> None:
