@@ -5,6 +5,8 @@ theme:
   name: readthedocs
   navigation_depth: 3
 
+hooks: [tools/site_links.py]
+
 validation:
   anchors: warn
 
@@ -34,6 +36,7 @@ nav:
       - tutorial.md
       - from-pytorch.md
       - from-jax-and-numpy.md
+      - compiling.md
       - eager-and-compiled.md
       - debugging.md
   - Tensors:

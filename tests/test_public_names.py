@@ -1,4 +1,7 @@
-"""Released names and signatures keep working. After adding some, record them: `python tests/test_public_names.py`."""
+"""Released names and signatures keep working.
+
+After adding some, run `python tests/test_public_names.py`. It rewrites the snapshot, which the API reference follows.
+"""
 
 import ast
 import importlib
@@ -11,10 +14,17 @@ from pathlib import Path
 import pytest
 
 import gradkiln as gk
+from gradkiln.array.scope import Scope
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
 Parameter = inspect.Parameter
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+# Members that other modules of the package call, and that users are not promised.
+INTERNAL = {
+    "gradkiln.graph.Graph": {*vars(Scope), "add_variable", "fed_node", "node", "nodes", "position_of", "read_variable"}
+    | {"set_name", "settle", "variable_names", "with_variables", "write_variable"},
+    "gradkiln.kann.Model": {"describe_nodes"},
+}
 
 
 def is_ours(value):
@@ -31,10 +41,11 @@ def public_objects(module=gk):
     if module is not gk:
         return found
     if importlib.util.find_spec("onnx"):
-        found |= public_objects(gk.onnx)
+        found |= {"gradkiln.onnx": gk.onnx, **public_objects(gk.onnx)}
     classes = {name: value for name, value in found.items() if inspect.isclass(value) and is_ours(value)}
     for name, class_ in classes.items():
         inherited = {member for base in class_.__mro__[1:] if base in classes.values() for member in dir(base)}
+        inherited |= INTERNAL.get(name, set())
         own = {member for base in class_.__mro__ if is_ours(base) for member in vars(base)}
         found |= {f"{name}.{member}": getattr(class_, member) for member in own - inherited if member[0] != "_"}
     return found
@@ -42,7 +53,8 @@ def public_objects(module=gk):
 
 def signature_of(value):
     """Without annotations, and with `...` for a default that is no literal. Empty for what is not our callable."""
-    if not (callable(value) and is_ours(value)) or (inspect.isclass(value) and issubclass(value, BaseException)):
+    made_by_the_library = value is gk.Compiled or (inspect.isclass(value) and issubclass(value, BaseException))
+    if not (callable(value) and is_ours(value)) or made_by_the_library:
         return ""
     parameters = []
     for parameter in inspect.signature(value).parameters.values():
@@ -74,7 +86,7 @@ def test_no_released_name_or_parameter_is_removed_or_changed():
     current, faults = public_objects(), []
     for line in SNAPSHOT.read_text("utf-8").splitlines():
         name, bracket, rest = line.partition("(")
-        if name.startswith("gradkiln.onnx.") and not importlib.util.find_spec("onnx"):
+        if name.startswith("gradkiln.onnx") and not importlib.util.find_spec("onnx"):
             continue
         if name not in current:
             faults.append(f"{name} is gone")
