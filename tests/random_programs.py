@@ -2,6 +2,7 @@
 
 Each statement is run as it is written, so later ones know its shape and type. Every float result passes through
 `rounded`, which is the identity unless the test is measuring how far rounding errors can move the outputs.
+Likewise `squash`, which bounds the results of nested functions, is otherwise plain tanh.
 """
 
 import itertools
@@ -30,8 +31,8 @@ def draw(shape, dtype, seed):
     )
 
 
-def namespace(rounded=lambda x: x, single="float32"):
-    return {"gk": gk, "F": F, "np": np, "draw": draw, "rounded": rounded, "single": single, "double": "float64"}
+def namespace(rounded=lambda x: x, squash=gk.tanh, single="float32"):
+    return {"gk": gk, "F": F, "draw": draw, "rounded": rounded, "squash": squash, "single": single, "double": "float64"}
 
 
 @dataclass
@@ -165,7 +166,7 @@ class Block:
             expression = f"{name}.reshape({value.size})[:{count}].reshape({shape})"
         else:
             expression = f"gk.broadcast_to({name}.sum(), {shape})"
-        return f"gk.tanh({expression}.astype({like}.dtype))"
+        return f"squash({expression}.astype({like}.dtype))"
 
     def define(self, samples, finish, reversible=False):
         """Write a nested function with a parameter for each sample expression. `finish` gives what it returns."""

@@ -81,15 +81,19 @@ def disturbance(size, seed):
         signs = generator.choice([-1, 1], x.shape)
         return x * np.asarray(1 + size * signs * generator.uniform(0.5, 1.5, x.shape), x.dtype)
 
-    return rounded
+    def squash(x):
+        # Where tanh saturates, its slope 1 - tanh² is tiny but still carries a whole rounding of the result.
+        return gk.tanh(x) + size * x
+
+    return rounded, squash
 
 
-def rounding_allowances(program, expected, mode, eps, **settings):
+def rounding_allowances(program, expected, mode, eps):
     """For each result, how far rounding may move it. Opposite disturbances cross any jump that is this near."""
     spreads = [0.0] * len(expected)
     for seed, sign in itertools.product(range(2), (1, -1)):
-        rounded = disturbance(sign * NOISE * eps, seed)
-        function, arguments = program.load(rounded=rounded, **settings)
+        rounded, squash = disturbance(sign * NOISE * eps, seed)
+        function, arguments = program.load(rounded=rounded, squash=squash)
         found = with_derivative(function, mode)([rounded(x) if is_float(x) else x for x in arguments])
         for position, (ours, theirs) in enumerate(zip(map(np.asarray, found), map(np.asarray, expected))):
             spreads[position] = max(peak(ours - theirs if is_float(ours) else ours != theirs), spreads[position])
