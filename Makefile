@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow test-cross lint docs bench
+.PHONY: demo test test-slow test-cross lint docs bench test-gpu bench-gpu
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -27,6 +27,10 @@ test-cross: $(VENV)/installed-test
 		echo "  sudo apt-get install nodejs qemu-user gcc-arm-none-eabi libnewlib-arm-none-eabi"; exit 1; }; done
 	$(PYTEST) -m cross
 
+# The tests that otherwise run on the emulator, on a real NVIDIA GPU.
+test-gpu: $(VENV)/installed-test $(VENV)/installed-cuda
+	GRADKILN_TEST_GPU=1 $(BIN)/python -m pytest tests/gpu -m "slow or not slow"
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,6 +43,10 @@ docs: $(VENV)/installed-docs
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+bench-gpu: $(VENV)/installed-bench $(VENV)/installed-cuda
+	$(BIN)/pip install --quiet --disable-pip-version-check 'jax[cuda12]==0.10.2'
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

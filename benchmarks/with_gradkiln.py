@@ -175,10 +175,12 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
 ARRAY_PROGRAMS = {"distances": distances_loss, "mixture": mixture_loss, "polynomial": polynomial_loss}
 
 
-def build(name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...], mode: str = "compiled") -> Step:
+def build(
+    name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...], mode: str = "compiled", device: str = "cpu"
+) -> Step:
     """One workload, "compiled" or "eager". `flat_lstm` also has the mode "forward", and `tiny_loop` the mode "scan"."""
     stage = (lambda function: function) if mode == "eager" else gk.jit
-    arguments = tuple(gk.tensor(array) for array in data)
+    arguments = tuple(gk.tensor(array, device=device) for array in data)
     if name == "product":
         return Step(stage(lambda left, right: left @ right), arguments, Tensor.numpy)
     if name == "chain":
@@ -194,7 +196,7 @@ def build(name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...]
         )
 
     model = MODELS[name](sizes) if name in MODELS else Parameters(weights)
-    model.load_state_dict(weights)
+    model.to(device).load_state_dict(weights)
     if name == "predict":
         model.eval()
         return WithoutGradients(stage(lambda sample: model(sample)), arguments, Tensor.numpy)

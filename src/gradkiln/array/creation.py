@@ -136,7 +136,7 @@ def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> t
     natural = promoted(function, start, stop, floats=True)[0].dtype
     first, last = node_of(function, start, float64), node_of(function, stop, float64)
     span = last - first
-    positions = iota_along((count, *span.shape), 0)
+    positions = transfer(iota_along((count, *span.shape), 0), device_of(span.value))
     intervals = size_value(count - bool(endpoint), int64)
     values = cast(positions, float64) * (span / cast(maximum(intervals, 1), float64)) + first
     # The ends are exact, and a lone value is the start.

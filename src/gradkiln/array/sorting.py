@@ -10,7 +10,8 @@ from gradkiln.array.arguments import accepts_dim
 from gradkiln.array.joining import flat
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
-from gradkiln.core.basics import reshape
+from gradkiln.core.basics import reshape, transfer
+from gradkiln.core.devices import CPU, device_of, moved
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import constant
 from gradkiln.core.shapes import normalize_axis
@@ -97,7 +98,8 @@ def _unique(function: str, data: Any) -> UniqueAll:
             f"{function}: the size of the result depends on the data, so it cannot be traced. Call it outside the "
             "compiled function, or take s = gk.sort(x) and mark the new values with s[1:] != s[:-1]"
         )
-    first, inverse, counts = (constant(part.astype(int64)) for part in np.unique_all(x.value)[1:])
+    parts = np.unique_all(moved(x.value, CPU))[1:]
+    first, inverse, counts = (transfer(constant(part.astype(int64)), device_of(x.value)) for part in parts)
     return UniqueAll(*map(wrap, (gather(flat(x), [first]), first, reshape(inverse, x.shape), counts)))
 
 

@@ -23,7 +23,9 @@ def summary(statement: Statement) -> str:
         return f"{'routine' if statement.routine else 'host'} {statement.node.primitive.name}"
     if isinstance(statement, Loop):
         return "while" if statement.selector else f"loop ×{statement.counter.count}"
-    return f"parallel ×{statement.counter.count}" if isinstance(statement, Parallel) else "branch"
+    if isinstance(statement, Parallel):
+        return f"parallel ×{statement.counter.count}"
+    return type(statement).__name__.lower()
 
 
 def listing(program: Program) -> str:

@@ -64,8 +64,8 @@ def pull_back(
     pending: dict[Node, list[Any]] = {}
     for output, cotangent in zip(outputs, cotangents, strict=True):
         if cotangent is not None and output in live:
-            if devices.in_use:
-                cotangent = transfer(cotangent, devices.device_of(output.value))
+            if devices.in_use and devices.is_on_gpu(output.value):
+                cotangent = transfer(cotangent, devices.CUDA)
             pending.setdefault(output, []).append(cotangent)
     found: dict[Node, Node | None] = dict.fromkeys(sources)
     with setting(origin=None, detaching=False):

@@ -77,12 +77,14 @@ def moved(array: Any, device: str) -> Any:
 def require_movable(function: str, node: Any) -> None:
     """Raise unless this value on the CPU may be copied to the GPU unasked.
 
-    Numbers, constant fills, indices and masks may: the library's own functions make them without knowing a device.
+    Scalars, integers, bools, and floats with one value besides zero (fills and masks) may: the library's own
+    functions make those without knowing a device.
     """
     array = node.value
     if array.dtype.kind != "f" or array.ndim == 0:
         return
-    if node.owner is None and (node.primitive.name in ("cast", "where") or not (array != array.flat[:1]).any()):
+    marked = array[array != 0]
+    if node.owner is None and (marked.size == 0 or np.unique(marked).size == 1):
         return
     raise ValueError(
         f"{function}: got a tensor on 'cuda' together with one on 'cpu' ({array.dtype}{list(array.shape)}); "

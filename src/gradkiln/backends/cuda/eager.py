@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradkiln.backends.cuda.executable import CudaExecutable
 from gradkiln.core import devices
 from gradkiln.core.body import trace_body
@@ -26,7 +28,7 @@ _FOR_ANY_TYPE = {
 }
 _FOR_FLOATS = {
     *("sum", "contract", "cast", "divide", "pow", "sqrt", "copysign", "floor", "ceil", "trunc", "round"),
-    *("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sigmoid", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
 }
 
@@ -38,12 +40,13 @@ def _assemble(base: Any, *values: Any, places: Any) -> Any:
     return result
 
 
-# Their NumPy forms use calls that are not handed over to CuPy.
+# Their NumPy forms use calls that CuPy lacks, or that are not handed over to it.
 _RESPELLED: dict[str, Callable[..., Any]] = {
     "broadcast_to": lambda x, shape: devices.cupy().broadcast_to(x, shape),
     "max": lambda x, axes, first=False: x.max(axes),
     "min": lambda x, axes, first=False: x.min(axes),
     "assemble": _assemble,
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
 }
 
 _lock = threading.RLock()

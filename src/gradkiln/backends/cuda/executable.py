@@ -164,7 +164,7 @@ class CudaExecutable(Executable):
                     self._run(step.body, counters | {step.counter: count})
             else:
                 while self._select(step, counters):
-                    self._run(step.body, counters | {step.counter: 0})
+                    self._run(step.body, counters)
 
     def _capture(self, steps: Sequence[Step]) -> Any:
         with self.cupy.cuda.Stream(non_blocking=True) as stream:  # The default stream cannot be captured.

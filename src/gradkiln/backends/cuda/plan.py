@@ -135,7 +135,7 @@ class Plan:
 
     def _heavy(self, statement: Statement, outer: tuple[Counter, ...]) -> list[Step]:
         if isinstance(statement, Loop):
-            body = self._steps(statement.body, (*outer, statement.counter))
+            body = self._steps(statement.body, outer if statement.selector else (*outer, statement.counter))
             return [Repeat(statement.counter, statement.selector, body)]
         if isinstance(statement, Branch):
             bodies = [self._steps(body, outer) for body in statement.bodies]

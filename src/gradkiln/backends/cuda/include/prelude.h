@@ -14,6 +14,8 @@ typedef unsigned long long uint64_t;
 #define INFINITY __int_as_float(0x7f800000)
 #define FP_FAST_FMA 1
 #define FP_FAST_FMAF 1
+/* In C++ an integer operand would make the call ambiguous. */
+#define copysign(a, b) copysign((double)(a), (double)(b))
 #define restrict __restrict__
 #define GK_KERNEL extern "C" __global__ __launch_bounds__(GK_THREADS)
 #define GK_UNROLL _Pragma("unroll")
