@@ -78,6 +78,16 @@ def test_a_float64_model_keeps_its_doubles(tmp_path):
         assert "double *output" in gk.export_c(function, example, path=tmp_path).prototypes[0]
 
 
+def test_a_float32_model_has_no_doubles_even_where_python_computes_in_them(tmp_path):
+    def function(x, span):
+        decayed = gk.scan(lambda total, row: (total * span + row * gk.linspace(0, 1, 3), None), x[0], x)[0]
+        return decayed * gk.linspace(1, 2, 3) + x.var(axis=0), 1 - 0.999**span
+
+    export = gk.export_c(function, normal(4, 3), 0.5, path=tmp_path, self_test=True)
+    assert "const double" not in export.files[0].read_text() and "double" not in export.files[1].read_text()
+    run_self_test(export)
+
+
 class Listener(nn.Module):
     def __init__(self):
         super().__init__()

@@ -52,7 +52,9 @@ class Entry:
         self.table = Table(self.program)
         self.rendered = source.add(self.program, hosted=False)
         names = Names(_OWN_PARAMETERS)
-        self.parameters = {own: names.new(own.name, "argument") for own in function.parameters}
+        self.parameters = {
+            own: names.new(own.name, "output" if own.kind == "output" else "input") for own in function.parameters
+        }
 
     @property
     def arena_start(self) -> int:

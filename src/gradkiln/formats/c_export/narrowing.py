@@ -14,15 +14,18 @@ from typing import Any
 import numpy as np
 
 from gradkiln.compiler.pipeline import optimize
+from gradkiln.compiler.simplify import transform
 from gradkiln.core.basics import cast
 from gradkiln.core.body import Body, map_bodies, reapply, rewrite, trace_body
 from gradkiln.core.context import pristine
 from gradkiln.core.dtypes import float32, float64, int64
 from gradkiln.core.node import Node, Type, bodies_of, constant, quietly
+from gradkiln.core.traversal import dependents
 from gradkiln.formats.c_export.capture import Function, Variable
 from gradkiln.primitives.logic import CAST
 from gradkiln.primitives.transcendental import expm1, power
 
+_REPEATING = {"broadcast_to", "reshape"}
 _EXACT_ON_INTEGERS = {"add", "subtract", "remainder", "maximum", "minimum", "equal", "less", "less_equal"}
 
 
@@ -131,34 +134,45 @@ def _narrow(body: Body, counts: Sequence[Node] = (), counted: Sequence[bool] | N
     return trace_body([((), int64) if node in whole else _narrow_type(node.type) for node in body.inputs], narrowed)
 
 
-def _is_float32_model(functions: Sequence[Function]) -> bool:
-    """Whether there are float32 values, and no float64 ones but single numbers that came from Python."""
-    nodes = [node for function in functions for node in (*function.body.inputs, *_all_nodes(function.body))]
-    variables = [variable for function in functions for variable in function.inputs]
-    return (
-        any(node.dtype is not None and node.dtype == float32 for node in nodes)
-        and not any(_is_double(variable.value.dtype) and not variable.is_number for variable in variables)
-        and not any(
-            _is_double(node.dtype) and node.value is None and math.prod(node.shape) > 1
-            for node in nodes
-            if not _spreads(node)
-        )
+def _fold_doubles(body: Body) -> Body:
+    """Compute now the float64 arrays that depend on no input, as those inside `linspace` do not."""
+    if not _has_doubles(body):
+        return body
+    unknown = dependents(
+        body.steps, [*body.inputs, *[node for node in body.steps if node.primitive.many or node.primitive.fallible]]
     )
 
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        made = reapply(node, inputs, map_bodies(node.params, _fold_doubles))
+        if node in unknown or not _is_double(node.dtype) or made.value is not None:
+            return made
+        return constant(Body((), [made]).evaluate([])[0])
 
-def _spreads(node: Node) -> bool:
-    """Whether a node only repeats or collects its operands, as a batch of learning rates does."""
-    return node.primitive.name in ("broadcast_to", "reshape")
+    return transform(body, rule)
+
+
+def _is_float32_model(functions: Sequence[Function]) -> bool:
+    """Whether there are float32 values, and no float64 ones but constants and single numbers."""
+    nodes = [node for function in functions for node in (*function.body.inputs, *_all_nodes(function.body))]
+    inputs = [variable for function in functions for variable in function.inputs]
+    doubles = [node for node in nodes if _is_double(node.dtype) and node.value is None]
+    return (
+        any(node.dtype is not None and node.dtype == float32 for node in nodes)
+        and not any(_is_double(variable.value.dtype) and not variable.is_number for variable in inputs)
+        and all(math.prod(node.shape) <= 1 or node.primitive.name in _REPEATING for node in doubles)
+    )
 
 
 def without_doubles(functions: Sequence[Function]) -> list[Function]:
     """The functions in float32 throughout, their variables changed to match; or as they are, if an array is float64."""
-    if not _is_float32_model(functions):
-        return list(functions)
-    # The graph passes come first: they expand composite operations, and match loops that a rewrite would tell apart.
-    plain = [replace(own, body=optimize(own.body)) if _has_doubles(own.body) else own for own in functions]
-    counts = _counts(plain)
     with pristine(recording=0):
+        if not _is_float32_model([replace(own, body=_fold_doubles(own.body)) for own in functions]):
+            return list(functions)
+        # The graph passes come first: they expand composite operations, and match loops that a rewrite would part.
+        plain = [
+            replace(own, body=_fold_doubles(optimize(own.body))) if _has_doubles(own.body) else own for own in functions
+        ]
+        counts = _counts(plain)
         narrowed = [
             replace(own, body=_narrow(own.body, _count_inputs(own, counts), [final in counts for final in own.outputs]))
             if _has_doubles(own.body)
