@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments) or 0
-    except (FloatingPointError, ImportError, OSError, ValueError) as error:
+    except (FloatingPointError, ImportError, NotImplementedError, OSError, ValueError) as error:
         print(f"gradkiln: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
