@@ -96,10 +96,10 @@ def test_a_temporary_folder_stands_in(trouble, builds, monkeypatch):
         cache.folder().touch()
     elif trouble == "open to others":
         cache.private_folder().chmod(0o777)
-    elif os.getuid() == 0:
-        pytest.skip("permissions do not stop root")
     else:
         cache.private_folder().chmod(0o500)
+        if os.access(cache.private_folder(), os.W_OK):
+            pytest.skip("permissions do not stop this user")
     assert works() and works()
     assert (builds(), libraries()) == (1, [])
 

@@ -62,7 +62,7 @@ def broad_step(compile_):
         pytest.param("gcc", "-march=x86-64-v3", marks=slow),
         pytest.param("clang", "-march=x86-64", marks=slow),
         pytest.param("ziglang", "", marks=slow),
-        pytest.param("ziglang", "-march=x86-64", marks=slow),
+        pytest.param("ziglang", "-march=x86_64", marks=slow),
     ],
 )
 def test_each_compiler_agrees_with_eager(compiler, flags, monkeypatch):
@@ -77,7 +77,7 @@ def test_each_compiler_agrees_with_eager(compiler, flags, monkeypatch):
     monkeypatch.setattr(runtime, "_loaded", [])
     step, (close, exact) = broad_step(gk.jit)
     assert compiler[:3] in Path(toolchain.find_toolchain().command[0]).name
-    assert flags != "-march=x86-64" or step.program().target.vector_bytes == 16
+    assert flags not in ("-march=x86-64", "-march=x86_64") or step.program().target.vector_bytes == 16
     _, (expected, expected_exact) = broad_step(lambda step: lambda *given: step(*map(gk.tensor, given)))
     for found, value in zip(close, expected):
         np.testing.assert_allclose(found, value, rtol=1e-5, atol=1e-6)

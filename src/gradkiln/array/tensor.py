@@ -175,7 +175,7 @@ class Tensor:
         at_hand = node is not None and type(node.value) is np.ndarray and context.scope is None
         array = (node.value if node is not None and at_hand else value_of("numpy", self)).view()
         if not self._foreign:
-            array.setflags(False)  # The keyword would double this method's time.
+            array.setflags(False)  # type: ignore[call-arg]  # The keyword would double this method's time.
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

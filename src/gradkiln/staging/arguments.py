@@ -48,6 +48,7 @@ class Arguments:
         self.is_flat = not keywords and all(
             isinstance(value, np.ndarray | Tensor | float | int | str | Stateful | None) for value in positional
         )
+        self.structure: Any
         self.leaves, self.structure, self.containers = (
             (list(positional), None, []) if self.is_flat else flatten_call(positional, keywords)
         )

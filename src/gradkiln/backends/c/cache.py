@@ -49,10 +49,14 @@ def _spare() -> Path:
     """A temporary folder of this process alone: a forked child neither uses nor removes its parent's."""
     process = os.getpid()
     if process not in _spares or not _spares[process].is_dir():
-        place = _spares[process] = Path(tempfile.mkdtemp(prefix="gradkiln-"))
-        atexit.register(lambda: os.getpid() == process and shutil.rmtree(place, ignore_errors=True))
-        return place
+        _spares[process] = Path(tempfile.mkdtemp(prefix="gradkiln-"))
     return _spares[process]
+
+
+@atexit.register
+def _remove_spare() -> None:
+    if place := _spares.get(os.getpid()):
+        shutil.rmtree(place, ignore_errors=True)
 
 
 def _fetch_from(place: Path, name: str, make: Callable[[Path], None]) -> Path:

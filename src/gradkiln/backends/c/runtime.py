@@ -46,7 +46,7 @@ def _address(function: Any) -> int | None:
 
 def _lend_python(library: ctypes.CDLL, names: Sequence[str]) -> None:
     """Fill in the library's `gk_python` with these functions of the interpreter."""
-    addresses = [_address(getattr(ctypes.pythonapi, name)) for name in names]
+    addresses: list[Any] = [_address(getattr(ctypes.pythonapi, name)) for name in names]
     (ctypes.c_void_p * len(names)).in_dll(library, "gk_python")[:] = addresses
 
 
