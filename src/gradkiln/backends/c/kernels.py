@@ -79,6 +79,16 @@ def _over_chunk(count: int, lines: Sequence[str]) -> list[str]:
     return braces(f"GK_INDEPENDENT for (int j = 0; j < {count}; j++)", lines)
 
 
+def _summing_nest(kernel: Kernel, lines: list[str]) -> list[str]:
+    """`lines`, which cover the last axis, inside the loops over the other reduced axes.
+
+    GCC 12 unrolls short inner loops and then vectorises the float sum around them, wrongly if they read out of order.
+    """
+    floats = any(store.mode == "sum" and store.value.dtype.kind == "f" for store in kernel.stores)
+    at_risk = floats and sum(kernel.reduced) > 1 and kernel.sizes[-1] < 16
+    return nest(kernel, _axes(kernel, range(len(kernel.sizes) - 1), True), lines + ["GK_IN_ORDER;"] * at_risk)
+
+
 def _reduce_columns(kernel: Kernel, pointer: Pointer) -> list[str]:
     """The innermost axis is kept, so each of its elements has a total of its own."""
     outer = range(len(kernel.sizes) - 1)
@@ -89,7 +99,7 @@ def _reduce_columns(kernel: Kernel, pointer: Pointer) -> list[str]:
         return [
             *[f"{TYPES[store.value.dtype]} {name}[{count}];" for name, store in totals],
             *_over_chunk(count, [f"{name}[j] = {neutral(store.mode, store.value.dtype)};" for name, store in totals]),
-            *nest(kernel, _axes(kernel, outer, True), _over_chunk(count, point.lines() + _steps(kernel, point, "[j]"))),
+            *_summing_nest(kernel, _over_chunk(count, point.lines() + _steps(kernel, point, "[j]"))),
             *_over_chunk(count, [f"{point.element(store.access)} = {name}[j];" for name, store in totals]),
         ]
 
@@ -131,8 +141,7 @@ def _reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
             )
         return before + (_over_chunk(count, point.lines() + inside) if inside else []) + after
 
-    outer = _axes(kernel, range(len(kernel.sizes) - 1), True)
-    return _around_totals(kernel, point, nest(kernel, outer, _chunks(kernel, kernel.sizes[-1], chunk)))
+    return _around_totals(kernel, point, _summing_nest(kernel, _chunks(kernel, kernel.sizes[-1], chunk)))
 
 
 def _transposition(kernel: Kernel, pointer: Pointer, reading: int, writing: int) -> list[str]:

@@ -37,9 +37,11 @@ double(sqrt)(double) __attribute__((const));
 #define GK_FUNCTION static __attribute__((noinline))
 #define GK_RESTRICT __restrict
 #define GK_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define GK_IN_ORDER __asm__ __volatile__("" :) /* Keeps the loops around it from being vectorised. */
 #else
 #define GK_INLINE static inline
 #define GK_FUNCTION static
 #define GK_RESTRICT
 #define GK_PREFETCH(address) (void)(address)
+#define GK_IN_ORDER (void)0
 #endif
