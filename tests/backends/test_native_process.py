@@ -170,6 +170,38 @@ print(endless(np.zeros(()), 5.0).item(), calls.item())
 
 
 @linux
+def test_an_interrupt_at_any_moment_leaves_a_whole_step_or_none(tmp_path):
+    code = """
+import random, signal, threading
+
+module = nn.Module()
+module.assigned, module.updated, passed = gk.zeros(()), gk.zeros(()), np.zeros((), np.float32)
+
+@gk.jit
+def count(passed):
+    module.assigned = module.assigned + 1
+    module.updated += 1
+    passed += 1
+
+count(passed)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+for _ in range(500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-4))
+        for _ in range(1000):  # Python drops an interrupt that arrives inside a finalizer.
+            count(passed)
+    except KeyboardInterrupt:
+        assert module.assigned.item() == module.updated.item() == passed
+thread = threading.Thread(target=count, args=(passed,), daemon=True)
+thread.start()
+thread.join(120)
+print(thread.is_alive())
+"""
+    assert run(tmp_path, code) == "False"  # No lock was left held.
+
+
+@linux
 def test_a_dropped_function_unloads_its_library(tmp_path):
     code = """
 import gc

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack
+import operator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -150,13 +151,20 @@ class Specialization:
             return STALE
         while True:
             tensors = [state.fetch() for state in self.trace.state]
-            with self.own_turn.lock if not self.turns else ExitStack():
+            with nullcontext() if self.turns else self.own_turn.lock:
                 self.turns = turns = self._turns_for(tensors)
-            with ExitStack() as held:
-                for turn in sorted(turns, key=lambda turn: turn.rank):
-                    held.enter_context(turn.lock)
-                if all(state.fetch() is tensor for state, tensor in zip(self.trace.state, tensors)):
-                    return self._run_locked(arguments, tensors)
+            outcome = self._run_in_turn(sorted(turns, key=lambda turn: turn.rank), arguments, tensors)
+            if outcome:
+                return outcome[0]
+
+    def _run_in_turn(self, turns: list[Turn], arguments: Arguments, tensors: list[Tensor]) -> list[Any]:
+        """The result in a list, which is empty if another thread has replaced some state meanwhile."""
+        if turns:
+            with turns[0].lock:  # Unlike an ExitStack, this cannot be left holding the lock by Ctrl-C.
+                return self._run_in_turn(turns[1:], arguments, tensors)
+        if all(state.fetch() is tensor for state, tensor in zip(self.trace.state, tensors)):
+            return [self._run_locked(arguments, tensors)]
+        return []
 
     def _run_locked(self, arguments: Arguments, tensors: list[Tensor]) -> Any:
         trace, executable = self.trace, self.executable
@@ -185,15 +193,28 @@ class Specialization:
             executable.point(slot, executable.contiguous(node.value))
         for slot, array in enumerate(arrays, len(trace.body.inputs)):
             executable.point(slot, array)
-        if status := executable.call():
-            executable.raise_failure(status)
+        contents = {number: entries(arguments.containers[number]) for number in trace.container_writes}
 
-        outputs = [wrap(constant(array)) for array in arrays]
-        if self.differentiable:
-            self.state_nodes = operands[trace.argument_count :]
-            self.attach_derivative(operands, outputs)
-        self._commit(arguments, tensors, outputs)
-        self.is_spent = trace.is_first_use
+        def finish() -> list[Tensor]:
+            outputs = [wrap(constant(array)) for array in arrays]
+            if self.differentiable:
+                self.state_nodes = operands[trace.argument_count :]
+                self.attach_derivative(operands, outputs)
+            self._commit(arguments, contents, tensors, outputs)
+            return outputs
+
+        # Ctrl-C is raised as native code returns, with the state already updated. The rest must then be done too,
+        # so the status is stored without a step of Python in between.
+        statuses: list[int] = []
+        try:
+            statuses.extend(map(operator.call, [executable.call]))
+            if statuses[0]:
+                executable.raise_failure(statuses[0])
+            outputs = finish()
+        except BaseException:
+            if statuses == [0]:
+                finish()
+            raise
         if EPOCH[0] == epoch:
             self.epoch[0] = epoch
         return trace.returned.fill(outputs)
@@ -234,9 +255,12 @@ class Specialization:
                 self.executable.point(slot, self.executable.contiguous(source))
                 self.bound[slot] = source
 
-    def _commit(self, arguments: Arguments, tensors: list[Tensor], outputs: list[Tensor]) -> None:
-        """Do what the function does to Python objects."""
+    def _commit(
+        self, arguments: Arguments, contents: dict[int, Any], tensors: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        """Do what the function does to Python objects. Doing it twice does no harm."""
         trace = self.trace
+        self.is_spent = trace.is_first_use
         for state, tensor in zip(trace.state, tensors):
             cell: Any = tensor._cell
             if state.final is not None and cell.requires_grad != stays_a_parameter(state):
@@ -269,9 +293,9 @@ class Specialization:
                 arguments.leaves[position].requires_grad_(wanted)
         for position, found in trace.argument_gradients.items():
             arguments.leaves[position].grad = None if found is None else outputs[found]
-        for number, contents in trace.container_writes.items():
-            old = entries(arguments.containers[number])
-            new = {key: own.fill(outputs) if isinstance(own, Template) else old[own] for key, own in contents.items()}
+        for number, after in trace.container_writes.items():
+            old = contents[number]
+            new = {key: own.fill(outputs) if isinstance(own, Template) else old[own] for key, own in after.items()}
             refill(arguments.containers[number], new)
 
 
