@@ -156,6 +156,32 @@ def test_transforms_outside_jit():
     np.testing.assert_allclose(found.numpy(), gk.grad(loss)(gk.tensor(DATA), lambda f: f).numpy(), 1e-5, 1e-6)
 
 
+def test_draws_follow_their_parameters():
+    def draws(device):
+        gk.random.seed(1)
+        x, chances = gk.tensor(DATA, device=device), gk.tensor([0.2, 0.3, 0.5], device=device)
+        found = [gk.random.normal(x), gk.random.uniform(x, 9), gk.random.exponential(x * x), F.sample_normal(x, 2.0)]
+        return [*found, gk.random.bernoulli(chances), gk.random.choice(3, 8, p=chances)]
+
+    for found, expected in zip(draws("cuda"), draws("cpu")):
+        assert found.device == "cuda"
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-6)
+
+
+def test_fit_and_checkpoints(tmp_path):
+    models = []
+    for device in ("cuda", "cpu"):
+        model, optimiser, _ = training(device)
+        gk.fit(model, F.cross_entropy, optimiser, (DATA, LABELS), epochs=2, batch_size=6)
+        models.append(model)
+    assert_same_state(*models)
+    gk.save(models[0], tmp_path / "model.safetensors")
+    fresh = training("cuda")[0]
+    gk.load(tmp_path / "model.safetensors", into=fresh)
+    assert fresh[0].weight.device == "cuda"
+    assert_same_state(fresh, models[1])
+
+
 def test_eager_errors_are_those_of_the_cpu():
     x = gk.tensor(DATA, device="cuda")
     with pytest.raises(IndexError, match="index 12 is out of range"):

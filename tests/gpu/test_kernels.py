@@ -6,7 +6,7 @@ import pytest
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn, optim
-from gradkiln.backends.cuda import executable, plan, products
+from gradkiln.backends.cuda import executable, nvrtc, plan, products
 
 
 def normal(*shape, dtype=np.float64):
@@ -121,6 +121,16 @@ def test_a_step_is_one_graph_and_does_not_wait(counts):
     counts.clear()
     compiled(*arguments)
     assert counts == {"graphs": 1}
+
+
+@pytest.mark.parametrize(
+    ("barrier", "error"), [("", AssertionError), ("if (threadIdx.x) __syncthreads();", RuntimeError)]
+)
+def test_the_emulator_notices_a_missing_or_divergent_barrier(barrier, error, counts, monkeypatch):
+    build = nvrtc.build
+    monkeypatch.setattr(nvrtc, "build", lambda source, name: build(source.replace("__syncthreads();", barrier), name))
+    with pytest.raises(error, match=r"Not equal|same barrier"):
+        agree(lambda a, b: [a @ b], *PRODUCT_OPERANDS[:2])
 
 
 def test_host_calls():

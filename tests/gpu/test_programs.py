@@ -9,6 +9,9 @@ from operations.test_operations import RECORDS, TRACEABLE, assert_same, differen
 import gradkiln as gk
 from benchmarks import with_gradkiln, workloads
 from gradkiln import nn
+from gradkiln.backends.cuda import products
+from gradkiln.compiler.axes import transposed_axes
+from gradkiln.compiler.program import Kernel
 
 GROUPS = 6
 
@@ -85,6 +88,15 @@ def test_eager_records(record):
                 result.backward(np.linspace(0.5, 1, len(result)))
             gradients.append([x.grad for x in point if x.grad is not None])
         assert_same(*gradients, record.tolerance, str(floats.sample))
+
+
+def test_a_large_layer_needs_no_transposed_copies(monkeypatch):
+    monkeypatch.setattr(products, "LARGE_PRODUCT", 1 << 20)
+    model = nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 512)).cuda()
+    step = gk.jit(with_gradkiln.training_step("mlp", model))
+    statements = step.program(*[gk.ones((64, 512), device="cuda")] * 2).statements
+    assert sum(isinstance(statement, products.Gemm) for statement in statements) == 5
+    assert not any(transposed_axes(statement) for statement in statements if isinstance(statement, Kernel))
 
 
 def layer_step(case, device):

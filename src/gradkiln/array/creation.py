@@ -14,7 +14,7 @@ from gradkiln.array.indexing import converted
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core import basics
-from gradkiln.core.basics import broadcast_to, cast, reshape, transfer, where
+from gradkiln.core.basics import beside, broadcast_to, cast, reshape, transfer, where
 from gradkiln.core.devices import as_device, device_of
 from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, default_float, float64, int64
@@ -136,7 +136,7 @@ def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> t
     natural = promoted(function, start, stop, floats=True)[0].dtype
     first, last = node_of(function, start, float64), node_of(function, stop, float64)
     span = last - first
-    positions = transfer(iota_along((count, *span.shape), 0), device_of(span.value))
+    positions = beside(iota_along((count, *span.shape), 0), span)
     intervals = size_value(count - bool(endpoint), int64)
     values = cast(positions, float64) * (span / cast(maximum(intervals, 1), float64)) + first
     # The ends are exact, and a lone value is the start.

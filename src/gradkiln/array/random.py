@@ -18,7 +18,7 @@ from gradkiln.array.scope import StreamPosition, lanes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Tensor, assign, mutate, read, value_of, wrap
 from gradkiln.core import dtypes
-from gradkiln.core.basics import cast, reshape, where
+from gradkiln.core.basics import beside, cast, reshape, where
 from gradkiln.core.context import context
 from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, float32, float64, int32, int64, uint64
@@ -182,7 +182,7 @@ class Generator(Stateful):
         low, high = node_of("uniform", low, dtype), node_of("uniform", high, dtype)
         shape = _shape_of("uniform", size, low, high)
         _require(~(high < low), "uniform: high is below low; swap them")
-        return wrap(low + (high - low) * self._uniform(shape, dtype))
+        return wrap(low + (high - low) * beside(self._uniform(shape, dtype), low, high))
 
     def standard_normal(self, size: Any = None, dtype: Any = None) -> Tensor:
         """Normal numbers of mean 0 and standard deviation 1."""
@@ -194,21 +194,21 @@ class Generator(Stateful):
         loc, scale = node_of("normal", loc, dtype), node_of("normal", scale, dtype)
         shape = _shape_of("normal", size, loc, scale)
         _require(~(scale < 0), "normal: scale is negative; pass a standard deviation of 0 or more")
-        return wrap(loc + scale * self._normal(shape, dtype))
+        return wrap(loc + scale * beside(self._normal(shape, dtype), loc, scale))
 
     def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = None) -> Tensor:
         """Exponential numbers of mean `scale`, differentiable in it."""
         scale = node_of("exponential", scale, _float_type("exponential", dtype, scale))
         shape = _shape_of("exponential", size, scale)
         _require(~(scale < 0), "exponential: scale is negative; pass a mean of 0 or more")
-        return wrap(scale * -log1p(-self._uniform(shape, scale.dtype)))
+        return wrap(scale * -log1p(-beside(self._uniform(shape, scale.dtype), scale)))
 
     def bernoulli(self, p: Any = 0.5, size: Any = None) -> Tensor:
         """A bool mask, true with probability `p`: to 24 bits, or to 53 if `p` is a float64 tensor."""
         p = node_of("bernoulli", p, float32 if is_weak(p) else _float_type("bernoulli", None, p))
         shape = _shape_of("bernoulli", size, p)
         _require((p >= 0) & (p <= 1), "bernoulli: p is outside [0, 1]; pass a probability")
-        return wrap(self._uniform(shape, p.dtype) < p)
+        return wrap(beside(self._uniform(shape, p.dtype), p) < p)
 
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = int64, endpoint: bool = False
@@ -267,10 +267,10 @@ class Generator(Stateful):
         if replace:
             totals = running_sum(p)
             totals = totals / slice_axis(totals, 0, length - 1, 1)
-            found = search_sorted(totals, self._uniform(shape, float64), right=True)
+            found = search_sorted(totals, beside(self._uniform(shape, float64), p), right=True)
             chosen = minimum(found, size_value(length - 1, int64))
         else:  # A race of exponential clocks with rates p finishes in the order of successive draws.
-            times = -log1p(-self._uniform((length,), float64)) / absolute(p)
+            times = -log1p(-beside(self._uniform((length,), float64), p)) / absolute(p)
             chosen = reshape(slice_axis(argsort(times), 0, 0, count), shape)
         return _checked(chosen, holds, message)
 

@@ -10,8 +10,8 @@ from gradkiln.array.arguments import accepts_dim
 from gradkiln.array.joining import flat
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
-from gradkiln.core.basics import reshape, transfer
-from gradkiln.core.devices import CPU, device_of, moved
+from gradkiln.core.basics import beside, reshape
+from gradkiln.core.devices import CPU, moved
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import constant
 from gradkiln.core.shapes import normalize_axis
@@ -99,7 +99,7 @@ def _unique(function: str, data: Any) -> UniqueAll:
             "compiled function, or take s = gk.sort(x) and mark the new values with s[1:] != s[:-1]"
         )
     parts = np.unique_all(moved(x.value, CPU))[1:]
-    first, inverse, counts = (transfer(constant(part.astype(int64)), device_of(x.value)) for part in parts)
+    first, inverse, counts = (beside(constant(part.astype(int64)), x) for part in parts)
     return UniqueAll(*map(wrap, (gather(flat(x), [first]), first, reshape(inverse, x.shape), counts)))
 
 

@@ -80,6 +80,7 @@ def _plans(
             cost += COPY_COST * vectors.view.size * (1 + 3 * large + computed if repeated else 0.02)
         elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in summed[-1:]):
             cost *= 1.07
+        cost *= builder.target.packs  # A target that reads any strides cares only for the result's layout.
         if wanted is not None and columns[-1] != wanted:
             cost += 6 * COPY_COST * elements
         elif wanted is None and result[0] in columns and rows:
@@ -118,7 +119,7 @@ def lower_product(
         order = [label for label in vectors.labels if label not in summed + columns] + summed + columns
         width, length = (math.prod(sizes[label] for label in group) for group in (columns, summed))
         vectors = _pack(builder, vectors, order, width, length)
-    if len(summed) == 1 and math.prod(sizes[label] for label in columns) >= 512:
+    if builder.target.packs and len(summed) == 1 and math.prod(sizes[label] for label in columns) >= 512:
         rows = [label for label in scalars.labels if label not in summed]
         if any(
             scalars.stride(label) * left.dtype.itemsize % 2048 == 0 and sizes[label] >= 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradkiln.core.context import context
-from gradkiln.core.devices import device_of
+from gradkiln.core.devices import CUDA, device_of, is_on_gpu
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import Node, apply, apply_symbolic, scalar
@@ -45,6 +45,11 @@ def transfer(x: Node, device: str | None) -> Node:
     if device is None or x.value is None or context.effects is not None or device_of(x.value) == device:
         return x
     return apply(PRIMITIVES["transfer"], (x,), {"device": device})
+
+
+def beside(x: Node, *others: Node) -> Node:
+    """`x`, which was made without knowing a device, on the GPU if one of the values that it will meet is there."""
+    return transfer(x, CUDA) if any(is_on_gpu(other.value) for other in others) else x
 
 
 def where(condition: Node, chosen: Any, otherwise: Any) -> Node:

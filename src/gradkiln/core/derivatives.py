@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradkiln.core import devices
-from gradkiln.core.basics import broadcast_to, cast, reshape, transfer, unbroadcast, where
+from gradkiln.core.basics import beside, broadcast_to, cast, reshape, unbroadcast, where
 from gradkiln.core.context import context, setting
 from gradkiln.core.node import RELEASED, RESULT, Node
 from gradkiln.core.traversal import ordered
@@ -64,8 +64,8 @@ def pull_back(
     pending: dict[Node, list[Any]] = {}
     for output, cotangent in zip(outputs, cotangents, strict=True):
         if cotangent is not None and output in live:
-            if devices.in_use and devices.is_on_gpu(output.value):
-                cotangent = transfer(cotangent, devices.CUDA)
+            if devices.in_use:
+                cotangent = beside(cotangent, output)
             pending.setdefault(output, []).append(cotangent)
     found: dict[Node, Node | None] = dict.fromkeys(sources)
     with setting(origin=None, detaching=False):

@@ -13,6 +13,7 @@ from gradkiln.array.operands import is_weak, node_of
 from gradkiln.array.tensor import Tensor, read, wrap
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.context import context
+from gradkiln.core.devices import is_on_gpu
 from gradkiln.core.dtypes import float64
 from gradkiln.core.node import Node, constant
 from gradkiln.primitives.movement import slice_axis
@@ -48,6 +49,8 @@ class Packing:
         self.function = function
         leaves, self.structure = tree.flatten(x0, _is_numbers)
         nodes = [_start(function, leaf) for leaf in leaves]
+        if any(is_on_gpu(node.value) for node in nodes):
+            raise ValueError(f"{function}: x0 is on 'cuda', but the solver runs on the CPU; pass x0.cpu()")
         self.types = [node.type for node in nodes]
         if not sum(node.value.size for node in nodes):
             raise ValueError(f"{function}: x0 holds no numbers; pass the starting values of the parameters")

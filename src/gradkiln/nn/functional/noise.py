@@ -10,7 +10,7 @@ from typing import Any
 from gradkiln.array import random
 from gradkiln.array.operands import Scalar, as_tensor, node_of, promoted
 from gradkiln.array.tensor import Tensor, assign, read, wrap
-from gradkiln.core.basics import cast, where
+from gradkiln.core.basics import beside, cast, where
 from gradkiln.core.dtypes import float64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, broadcast_shapes
@@ -80,4 +80,4 @@ def sample_normal(mean: Any, std: Any, generator: Any = None) -> Tensor:
     centre, spread = promoted("sample_normal", mean, std, floats=True)
     shape = broadcast_shapes("sample_normal", centre.shape, spread.shape)
     noise = (random if generator is None else generator).normal(0.0, 1.0, shape, dtype=centre.dtype)
-    return wrap(centre + spread * read(noise))
+    return wrap(centre + spread * beside(read(noise), centre, spread))

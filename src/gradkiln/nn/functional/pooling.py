@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.array.tensor import Tensor, wrap
-from gradkiln.core.basics import reshape, where
+from gradkiln.core.basics import beside, reshape, where
 from gradkiln.core.dtypes import lowest
 from gradkiln.core.node import Node, constant
 from gradkiln.core.shapes import kept_shape
@@ -81,7 +81,7 @@ def average_pool(
         margin = width if count_include_pad else 0  # What completes a last window never counts.
         starts = np.arange(totals.shape[window.axis]) * window.step - width
         counts.append(np.minimum(starts + window.size, x.shape[window.axis] + margin) - np.maximum(starts, -margin))
-    return wrap(totals / constant(functools.reduce(np.multiply.outer, counts).astype(x.dtype)))
+    return wrap(totals / beside(constant(functools.reduce(np.multiply.outer, counts).astype(x.dtype)), x))
 
 
 def _uneven_average(x: Node, axis: int, count: int) -> Node:
@@ -91,7 +91,8 @@ def _uneven_average(x: Node, axis: int, count: int) -> Node:
     positions = starts[:, None] + np.arange((ends - starts).max())
     rows = gather(move_axis(x, axis, 0), [constant(np.minimum(positions, length - 1))])
     inside = reshape(constant(positions < ends[:, None]), positions.shape + (1,) * (x.ndim - 1))
-    means = reduce_sum(where(inside, rows, 0), (1,)) / along(constant((ends - starts).astype(x.dtype)), 0, x.ndim)
+    lengths = beside(constant((ends - starts).astype(x.dtype)), x)
+    means = reduce_sum(where(inside, rows, 0), (1,)) / along(lengths, 0, x.ndim)
     return move_axis(means, 0, axis)
 
 
