@@ -1,4 +1,4 @@
-static void GK_NAME_subtract(GK_T *restrict row, const GK_T *restrict earlier, GK_T factor, int64_t length) {
+static void GK_NAME_subtract(GK_T *GK_RESTRICT row, const GK_T *GK_RESTRICT earlier, GK_T factor, int64_t length) {
   for (int64_t j = 0; j < length; j++) row[j] -= factor * earlier[j];
 }
 

@@ -8,7 +8,7 @@ static void GK_NAME_exchange(GK_T *first, GK_T *second, int64_t length, int64_t 
   }
 }
 
-static void GK_NAME_subtract(GK_T *restrict row, const GK_T *restrict pivot_row, GK_T factor, int64_t length) {
+static void GK_NAME_subtract(GK_T *GK_RESTRICT row, const GK_T *GK_RESTRICT pivot_row, GK_T factor, int64_t length) {
   for (int64_t j = 0; j < length; j++) row[j] -= factor * pivot_row[j];
 }
 
