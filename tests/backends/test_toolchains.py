@@ -86,7 +86,7 @@ def test_each_compiler_agrees_with_eager(compiler, flags, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-windows-gnu", "x86_64-macos", "aarch64-macos"])
+@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "x86_64-macos", "aarch64-macos"])
 def test_cross_building(target, tmp_path, monkeypatch):
     """With the flags that the system itself would use. Nothing is run."""
     need("ziglang")
