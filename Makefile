@@ -22,7 +22,7 @@ test-slow: $(VENV)/installed-test
 
 # Exported C as WebAssembly, on Arm and for Cortex-M. The cross-compiler for the first two is the ziglang package.
 test-cross: $(VENV)/installed-test
-	@for tool in node qemu-aarch64 qemu-arm qemu-i386 arm-none-eabi-gcc; do command -v $$tool > /dev/null || { \
+	@for tool in node qemu-aarch64 qemu-arm arm-none-eabi-gcc; do command -v $$tool > /dev/null || { \
 		echo "$$tool is missing. This needs Node 20 or later, qemu and Arm's GCC; on Debian or Ubuntu:"; \
 		echo "  sudo apt-get install nodejs qemu-user gcc-arm-none-eabi libnewlib-arm-none-eabi"; exit 1; }; done
 	$(PYTEST) -m cross

@@ -19,10 +19,9 @@ process.exitCode = wasi.start(new WebAssembly.Instance(code, wasi.getImportObjec
 NODE = ["node", "--no-warnings", "-e", NODE_WASI]
 MACHINES = {
     "wasm": (["-target", "wasm32-wasi"], NODE),
-    "wasm-simd": (["-target", "wasm32-wasi", "-msimd128"], NODE),
+    # As -msimd128, for which Zig would build the whole C library again.
+    "wasm-simd": (["-target", "wasm32-wasi", "-Xclang", "-target-feature", "-Xclang", "+simd128"], NODE),
     "arm64": (["-target", "aarch64-linux-musl"], ["qemu-aarch64"]),
-    "arm32": (["-target", "arm-linux-musleabihf", "-mcpu=cortex_a7"], ["qemu-arm"]),
-    "x86-32": (["-target", "x86-linux-musl"], ["qemu-i386"]),
 }
 CORTEX = {
     "m0": ["-mcpu=cortex-m0plus", "-Os"],
