@@ -182,6 +182,14 @@ def test_fit_and_checkpoints(tmp_path):
     assert_same_state(fresh, models[1])
 
 
+def test_exported_c_is_the_same_from_either_device(tmp_path):
+    model, written = nn.Linear(4, 3), []
+    for device in ("cuda", "cpu"):
+        gk.export_c(model.to(device), gk.tensor(DATA, device=device), path=tmp_path / device)
+        written.append((tmp_path / device / "model.c").read_text())
+    assert written[0] == written[1]
+
+
 def test_eager_errors_are_those_of_the_cpu():
     x = gk.tensor(DATA, device="cuda")
     with pytest.raises(IndexError, match="index 12 is out of range"):

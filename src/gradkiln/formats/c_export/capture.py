@@ -12,10 +12,11 @@ import numpy as np
 from gradkiln.array import tree
 from gradkiln.array.operands import Scalar
 from gradkiln.array.scope import attributes
-from gradkiln.array.tensor import Parameter, Tensor, assign, own_grad, read, value_of, wrap
+from gradkiln.array.tensor import Parameter, Tensor, assign, own_grad, value_of, wrap
 from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body, trace_body
 from gradkiln.core.context import pristine
+from gradkiln.core.devices import CPU, moved
 from gradkiln.core.node import Node, constant, describe_type
 from gradkiln.formats.c_export.naming import StateNames, argument_names, result_names
 from gradkiln.staging.arguments import Arguments, is_number, is_opaque
@@ -237,7 +238,7 @@ class _Capture:
             if position in arguments.inputs:
                 slot, changed = arguments.inputs[position], position in trace.argument_writes
                 variable = Variable(
-                    own, "changed" if changed else "input", arguments.nodes[slot].value, is_number(leaf)
+                    own, "changed" if changed else "input", moved(arguments.nodes[slot].value, CPU), is_number(leaf)
                 )
                 inputs[trace.body.inputs[slot]] = variable
                 if changed:
@@ -271,7 +272,7 @@ class _Capture:
 
 def _gradient_value(tensor: Tensor) -> np.ndarray:
     gradient = own_grad(tensor)
-    return np.zeros(tensor.shape, tensor.dtype) if gradient is None else read(gradient).value.copy()
+    return np.zeros(tensor.shape, tensor.dtype) if gradient is None else value_of("export_c", gradient).copy()
 
 
 def _results(function: str, trace: Trace) -> Iterator[tuple[Variable, Node]]:

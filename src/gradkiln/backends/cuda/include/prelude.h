@@ -16,13 +16,13 @@ typedef unsigned long long uint64_t;
 #define FP_FAST_FMAF 1
 /* In C++ an integer operand would make the call ambiguous. */
 #define copysign(a, b) copysign((double)(a), (double)(b))
-#define restrict __restrict__
 #define GK_KERNEL extern "C" __global__ __launch_bounds__(GK_THREADS)
 #define GK_UNROLL _Pragma("unroll")
 #endif
 
 #define GK_INLINE static __device__ __forceinline__
-/* No pointer of a kernel is restrict: a block may read what it wrote earlier, which the read-only cache would miss. */
+/* No pointer is restrict: a block may read what it wrote earlier, which the read-only cache would miss. */
+#define GK_RESTRICT
 #define GK_FUNCTION static __device__
 
 /* Every function that uses it passes a barrier before it returns, so one array serves them all. */
