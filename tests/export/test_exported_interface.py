@@ -282,7 +282,7 @@ def test_any_name_gives_a_prefix_that_builds(name, tmp_path):
 
 def test_compiled_functions_methods_and_partials(tmp_path):
     model = nn.Linear(3, 2)
-    compiled = gk.jit(lambda rows: model(rows))
+    compiled = gk.jit(lambda features: model(features))
     compiled(normal(5, 3))
     functions = {
         "a": compiled,
@@ -290,7 +290,7 @@ def test_compiled_functions_methods_and_partials(tmp_path):
         "c": (functools.partial(F.linear, normal(3)), model.weight),
     }
     export = gk.export_c(functions, path=tmp_path, self_test=True)
-    assert "#define MODEL_A_ROWS_COUNT 15" in export.files[1].read_text()
+    assert "#define MODEL_A_FEATURES_COUNT 15" in export.files[1].read_text()
     run_self_test(export)
 
 

@@ -68,9 +68,9 @@ def test_training_in_c_is_training_in_python(name, tmp_path):
     np.testing.assert_allclose(later, [train(inputs, labels).item() for _ in range(3)], rtol=1e-4)
     np.testing.assert_allclose(loaded.call("predict", sample, shape=(1, 3)), predict(sample).detach(), 1e-3, 1e-4)
     assert all(parameter.requires_grad and parameter.is_leaf for parameter in model.parameters())
-    assert not re.search(
-        r"(?<!typedef )\bdouble\b(?! lane|\(sqrt\))", (tmp_path / "model.c").read_text() + loaded.header
-    )
+    # The shared prelude declares a few things for doubles, which nothing after it may use.
+    code = (tmp_path / "model.c").read_text()
+    assert "double" not in code[re.search("^GK_(INLINE|FUNCTION)", code, re.MULTILINE).start() :] + loaded.header
 
 
 def test_a_training_step_is_clean_under_the_sanitizers(tmp_path):

@@ -36,6 +36,21 @@ TARGETS = {
 }
 """What the loops can be shaped for, besides "host". The C is right on any processor."""
 
+# An export's header would hide the one of the same name from a compiler that searches its folder.
+_SYSTEM_HEADERS = (
+    "ctype",
+    "features",
+    "limits",
+    "math",
+    "stddef",
+    "stdint",
+    "stdio",
+    "stdlib",
+    "string",
+    "strings",
+    "time",
+)
+
 
 class Export:
     """What `export_c` wrote: its `files`, the `prefix` of its symbols, and the bytes that the caller must provide."""
@@ -157,7 +172,7 @@ def export_c(
 
     functions, state = capture(_calls(function, example_arguments))
     originals = {variable: variable.value for own in functions for variable in own.inputs}
-    prefix = Names().new(name, "model")
+    prefix = Names(_SYSTEM_HEADERS).new(name, "model")
     library = Library(prefix, without_doubles(functions), state, processor, weights == "file")
     contents = {
         f"{prefix}.c": implementation_text(library, name).encode(),

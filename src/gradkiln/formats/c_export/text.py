@@ -12,7 +12,7 @@ import numpy as np
 
 from gradkiln.backends.c.syntax import TYPES, literal
 
-# The keywords of C and C++, lower-case macros of common headers and compilers, and headers that ours must not hide.
+# The keywords of C and C++, and the lower-case macros of common headers and compilers.
 _RESERVED = re.compile(
     r"""\w+_t|alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|class|co_await|co_return
     |co_yield|compl|concept|const|const_cast|consteval|constexpr|constinit|continue|decltype|default|delete|do|double
@@ -21,7 +21,7 @@ _RESERVED = re.compile(
     |restrict|return|short|signed|sizeof|static|static_assert|static_cast|struct|switch|template|this|thread_local
     |throw|true|try|typedef|typeid|typename|typeof|typeof_unqual|union|unsigned|using|virtual|void|volatile|while|xor
     |xor_eq|assert|complex|errno|far|i386|imaginary|linux|math_errhandling|near|noreturn|small|stderr|stdin|stdout
-    |unix|features|limits|math|stddef|stdint|stdio|stdlib|string|strings|time""",
+    |unix""",
     re.VERBOSE,
 )
 _LONGEST = 56
