@@ -77,7 +77,7 @@ def source():
             f"void map_{routine}({scalar} *__restrict y, const {scalar} *__restrict x, long blocks) {{\n"
             f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_{routine}(x[i]);\n}}\n"
         )
-    assert set(pasted) == {path.stem for path in HEADERS.glob("*.h")}
+    assert set(pasted) == {path.stem for path in HEADERS.glob("*.h") if not path.stem.endswith(("_i64", "_u64"))}
     includes = "#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
     inline = "#define GK_INLINE static inline __attribute__((always_inline))\n"
     return includes + inline + "".join(pasted.values()) + "".join(loops)

@@ -17,6 +17,7 @@ from gradkiln.core.primitive import PRIMITIVES
 from gradkiln.formats.graph_file import GRAPH_KEY, VERSION_KEY
 from gradkiln.formats.graph_file_operations import OPERATIONS
 from gradkiln.formats.storage import write_safetensors
+from gradkiln.training.world import ALL_REDUCE
 
 HERE = Path(__file__).parent
 X = np.random.default_rng(0).standard_normal((6, 3)).astype(np.float32)
@@ -157,7 +158,8 @@ def test_many_operations_survive(path):
 
 def test_every_built_in_operation_is_stored_or_deliberately_not():
     left_out = {name for name in PRIMITIVES.keys() - OPERATIONS.keys() if not name.startswith("user_")}
-    assert left_out == {"constant", "placeholder", "released", "transfer", "pure_callback", "io_callback"}
+    on_the_host = {"transfer", "pure_callback", "io_callback", ALL_REDUCE.name}
+    assert left_out == {"constant", "placeholder", "released", *on_the_host}
     assert OPERATIONS.keys() <= PRIMITIVES.keys()
 
 

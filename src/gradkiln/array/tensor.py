@@ -172,8 +172,9 @@ class Tensor:
     def numpy(self) -> np.ndarray:
         """The value as a read-only NumPy array, copied only from a GPU. `np.array(tensor)` gives one to write to."""
         node = self._node
-        at_hand = node is not None and type(node.value) is np.ndarray and context.scope is None
-        array = (node.value if node is not None and at_hand else value_of("numpy", self)).view()
+        if node is None or type(array := node.value) is not np.ndarray or context.scope is not None:
+            array = value_of("numpy", self)
+        array = array.view()
         if not self._foreign:
             array.setflags(False)  # type: ignore[call-arg]  # The keyword would double this method's time.
         return array

@@ -23,6 +23,8 @@ Entry = Callable[..., Any]
 
 _COPIED_BYTES = 1 << 15
 """Up to this size, copying through a fixed buffer is quicker than asking NumPy for an array's address."""
+_MOST_LOCKS = 6
+"""Python limits how deeply the blocks that release them may nest."""
 
 
 def fast_call(specialization: Specialization, arguments: Arguments, otherwise: Entry) -> Entry:
@@ -38,6 +40,7 @@ def fast_call(specialization: Specialization, arguments: Arguments, otherwise: E
         or (trace.argument_flags and arguments.tensors())
         or trace.argument_gradients
         or arguments.gradients
+        or len(specialization.turns) > _MOST_LOCKS
         or any(node.tracked for node in arguments.nodes)
         or any(type(arguments.leaves[position]) not in (np.ndarray, Tensor, float) for position in arguments.inputs)
     ):
@@ -86,7 +89,8 @@ class _Writer:
             self.checks.append(f"type(d{position} := n{position}.value) is {name(type(value))}")
             array = f"d{position}"
         if type(leaf) is not float:
-            self.checks.append(f"{array}.shape == {name(shape)} and {array}.dtype == {name(dtype)}")
+            typed = f"n{position}" if type(leaf) is Tensor else array  # A node has its shape ready as a tuple.
+            self.checks.append(f"{typed}.shape == {name(shape)} and {typed}.dtype == {name(dtype)}")
         self.operands.append(f"n{position}" if type(leaf) is Tensor else f"{name(constant)}({name(np.array)}({array}))")
         buffer = None if is_on_gpu(value) else self._buffer(slot, shape, dtype)
         self.before.append(f"{buffer}[...] = {array}" if buffer else f"point({slot}, contiguous({array}))")
@@ -103,6 +107,10 @@ class _Writer:
         fields.update(shape=self.name(shape), value=value, serial="next_serial()")
         self.after += ["node = new(Node)", *[f"node.{slot} = {text}" for slot, text in fields.items()]]
         self.after += [f"r{index} = new(Tensor)", f"r{index}._node = node"]
+
+    def _releases(self, locks: list[Any]) -> list[str]:
+        lines = [f"try: {self.name(locks[-1].release)}()", "except RuntimeError: pass"]
+        return lines + (["finally:", *[f" {line}" for line in self._releases(locks[:-1])]] if locks[:-1] else [])
 
     def build(self, otherwise: Entry) -> Entry:
         specialization, name = self.specialization, self.name
@@ -131,7 +139,7 @@ class _Writer:
             returned = results[0]
         else:
             returned = f"{name(trace.returned.fill)}([{', '.join(results)}])"
-        locks = [name(turn.lock) for turn in sorted(specialization.turns, key=lambda turn: turn.rank)]
+        locks = [turn.lock for turn in sorted(specialization.turns, key=lambda turn: turn.rank)]
         # The general path, or another wrapper, may have pointed the slots elsewhere since.
         token = name(self.fixed)
         lines = [
@@ -140,7 +148,8 @@ class _Writer:
             f" and mode['recording'] == {context.recording} and mode['observer'] is {name(context.observer)}:",
             f"  [{', '.join(f'a{position}' for position in range(count))}] = arguments",
             f"  if {' and '.join(self.checks) or 'True'}:",
-            f"   with {', '.join(locks)}:",
+            "   try:",  # Half the cost of `with`.
+            *[f"    {name(lock.acquire)}()" for lock in locks],
             f"    if EPOCH[0] == {name(specialization.epoch)}[0]:",
             f"     if executable.pointed is not {token}: executable.point_all({token})",
             *[f"     {line}" for line in self.before],
@@ -149,6 +158,8 @@ class _Writer:
             "     if status: executable.raise_failure(status)",
             *[f"     {line}" for line in self.after],
             f"     return {returned}",
+            "   finally:",  # Ctrl-C may have come before a lock was taken, or may come between two releases.
+            *[f"    {line}" for line in self._releases(locks)],
             " return otherwise(*arguments, **keywords)",
         ]
         self.names.update(context=context, EPOCH=EPOCH, Tensor=Tensor, Node=Node, next_serial=next_serial)

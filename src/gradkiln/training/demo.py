@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         validation=test,
         metrics="accuracy",
     )
-    if history.epochs:
+    if history.epochs and history.step_seconds is not None:
         print(f"Test accuracy: {history['val_accuracy'][-1]:.2%} of {len(test.labels):,} images")
         print(f"Time per step: {history.step_seconds * 1e3:.2f} ms (median, batches of {arguments.batch_size})")
     return 130 if history.stopped else 0
