@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 
+import gradkiln as gk
+
 # Tests never touch the user's cache; workers of one run inherit the folder and share what is built.
 if "GRADKILN_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="gradkiln-tests-")
     os.environ["GRADKILN_TEST_CACHE"] = _cache.name
 os.environ["GRADKILN_CACHE"] = os.environ["GRADKILN_TEST_CACHE"]
+gk.random.seed(0)  # For what is drawn while tests are collected.
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +22,9 @@ def reference_data():
     if not folder.is_dir():
         pytest.skip(f"no reference data in {folder}; set GRADKILN_REFERENCE_DATA")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's random weights do not depend on chance, or on the tests that its process ran before."""
+    gk.random.seed(0)

@@ -5,7 +5,9 @@ import subprocess
 import sys
 import textwrap
 
-_OPENING = "import os, sys\nimport numpy as np\nimport gradkiln as gk\nfrom gradkiln import nn, optim\n"
+_OPENING = (
+    "import os, sys\nimport numpy as np\nimport gradkiln as gk\nfrom gradkiln import nn, optim\ngk.random.seed(0)\n"
+)
 
 
 def start(folder, code, **variables):

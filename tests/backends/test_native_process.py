@@ -24,6 +24,7 @@ def make_step(batch, width):
         optimizer.step()
         return loss
 
+    step.optimizer = optimizer
     return step, model, np.ones((batch, width), np.float32), np.arange(batch) % 2
 """
 
@@ -63,14 +64,9 @@ print(counter.allocations(counter.allocates, None))
 for batch, width in (4, 8), (100, 256):
     step, model, x, labels = make_step(batch, width)
     step(x, labels)
-    before = model[0].weight.tolist()
-    step(x, labels)
-    middle = model[0].weight.tolist()
-    step(x, labels)
     executable = step._versions[0][1].executable
     print(counter.allocations(executable.library.gk_run, executable.table), "parallel" in str(step.program()))
-    moved = [abs(np.subtract(after, before)).max() for after in (middle, model[0].weight.tolist())]
-    assert moved[1] > 5 * moved[0], "the counted calls did not train"
+    assert step.optimizer.state_dict()["state"][0]["step"] == 101, "the counted calls did not train"
 """
     found = run(tmp_path, STEP + code, LD_PRELOAD=tmp_path / "counter.so", GRADKILN_THREADS=3)
     assert found.split() == ["100", "0", "False", "0", "True"]

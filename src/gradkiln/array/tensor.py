@@ -176,7 +176,7 @@ class Tensor:
             array = value_of("numpy", self)
         array = array.view()
         if not self._foreign:
-            array.setflags(False)  # type: ignore[call-arg]  # The keyword would double this method's time.
+            array.setflags(False)  # The keyword would double this method's time.
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
