@@ -43,7 +43,7 @@ def anchors_of(page):
 def test_the_code_runs(page, tmp_path):
     # A process of its own, as a page may set the default type, the seed or the number of threads.
     script = tmp_path / f"page_{page.stem}.py"
-    script.write_text(script_of(page), "utf-8")
+    script.write_text(f'__import__("gradkiln").random.seed(0){script_of(page)}', "utf-8")  # Line 1 is the title's.
     environment = {**os.environ, "MPLBACKEND": "agg", "PYTHONUTF8": "1"}
     done = subprocess.run(
         [sys.executable, script.name], cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8", timeout=600

@@ -247,7 +247,9 @@ def test_functional_call_leaves_the_module_alone_meanwhile():
 
 
 def test_compiled_calls_follow_changes_to_the_module():
-    model = nn.Sequential(Tied(), nn.LeakyReLU(0.1))
+    # In float64, since the slope of a saturated tanh has few correct digits in float32.
+    model = nn.Sequential(Tied(), nn.LeakyReLU(0.1)).double()
+    x = gk.asarray(X, dtype=gk.float64)
 
     def run(x):
         return model(x), gk.grad(lambda model: model(x).sum())(model)[0].scale
@@ -256,14 +258,14 @@ def test_compiled_calls_follow_changes_to_the_module():
     for change in [
         lambda: None,
         lambda: model.load_state_dict(nn.Sequential(Tied()).state_dict()),
-        lambda: setattr(model[0], "shift", gk.full((3,), -4.0)),
+        lambda: setattr(model[0], "shift", gk.full((3,), -4.0, dtype=gk.float64)),
         lambda: setattr(model[1], "negative_slope", 0.5),
         lambda: model.append(nn.Sigmoid()),
         lambda: model.__setitem__(1, nn.Tanh()),
     ]:
         change()
-        for actual, wanted in zip(compiled(X), run(X)):
-            assert_allclose(actual, wanted, 1e-4)
+        for actual, wanted in zip(compiled(x), run(x)):
+            assert_allclose(actual, wanted, 1e-9)
 
 
 def test_a_layer_made_inside_a_transform_has_real_weights():
