@@ -85,13 +85,15 @@ def classification_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Ten
 
 
 def burgers_loss(model: nn.Module, points: Tensor) -> Tensor:
-    value_and_slopes = gk.value_and_grad(lambda point: model(point)[0])
+    """The points are independent, so as in PyTorch the slopes of the sum are those of each."""
 
-    def residual(point: Tensor) -> Tensor:
-        (u, slopes), (_, curvatures) = gk.jvp(value_and_slopes, (point,), (gk.tensor([0.0, 1.0]),))
-        return slopes[0] + u * slopes[1] - VISCOSITY * curvatures[1]
+    def total(points: Tensor) -> Pair:
+        u = model(points)[:, 0]
+        return u.sum(), u
 
-    return gk.mean(gk.vmap(residual)(points) ** 2)
+    along_x = gk.broadcast_to(gk.tensor([0.0, 1.0]), points.shape)
+    slopes, curvatures, u = gk.jvp(gk.grad(total, has_aux=True), (points,), (along_x,), has_aux=True)
+    return gk.mean((slopes[:, 0] + u * slopes[:, 1] - VISCOSITY * curvatures[:, 1]) ** 2)
 
 
 def path_loss(model: nn.Module, observed: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -161,8 +162,14 @@ def constant(array: np.ndarray) -> Node:
     return Node(CONSTANT, (), NO_PARAMS, array.shape, array.dtype, array, 0)
 
 
+_small_whole = functools.cache(np.array)
+"""Derivative rules ask for 0, 1 and 2 all the time."""
+
+
 def scalar(value: Any, dtype: DType) -> Node:
-    array = quietly().run(np.array, value, dtype)
+    array = (
+        _small_whole(value, dtype) if type(value) is int and -3 < value < 3 else quietly().run(np.array, value, dtype)
+    )
     return Node(CONSTANT, (), NO_PARAMS, (), dtype, array, 0)
 
 
@@ -319,4 +326,17 @@ def elementwise(primitive: Primitive, first: Any, second: Any) -> Node:
         second = scalar(second, first.dtype)
     elif type(first) is not Node:
         first = scalar(first, second.dtype)
+    left, right = first.value, second.value
+    if type(left) is _ndarray is type(right) and context.observer is None:
+        # Most eager operations come this way, and `apply` in its generality takes a third longer.
+        try:
+            value = quietly().run(primitive.evaluate, left, right)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            return _failed(primitive, (first, second), NO_PARAMS, error)
+        if type(value) is not _ndarray:
+            value = np.asarray(value)
+        dtype, tracked = value.dtype, first.tracked | second.tracked
+        if tracked and (tracked := tracked & context.recording) and dtype.kind == "f":
+            return Node(primitive, (first, second), NO_PARAMS, value.shape, dtype, value, tracked)
+        return Node(primitive, (), NO_PARAMS, value.shape, dtype, value, 0)
     return apply(primitive, (first, second))

@@ -83,28 +83,60 @@ def _blocked_matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     )
 
 
+Layout = tuple[Shape, tuple[int, ...]]
+"""An array's shape and strides."""
+
+
+def _as_matrices(
+    layout: Layout, labels: tuple[int, ...], batched: list[int], first: list[int], second: list[int]
+) -> tuple[Callable[[np.ndarray], np.ndarray], bool]:
+    """How to make an operand a stack of `first` × `second` matrices, and whether `first` lies innermost.
+
+    A copy, if one is needed, keeps the innermost axis where it is.
+    """
+    shape, strides = layout
+    long = [axis for axis, size in enumerate(shape) if size > 1 and labels[axis] not in batched]
+    innermost = min(long, key=lambda axis: (abs(strides[axis]), -shape[axis]), default=None)
+    turned = innermost is not None and labels[innermost] in first
+    groups = [[label] for label in batched] + ([second, first] if turned else [first, second])
+    order = [labels.index(label) for group in groups for label in group]
+    sizes = [math.prod(shape[labels.index(label)] for label in group) for group in groups]
+    if turned:
+        return lambda operand: operand.transpose(order).reshape(sizes).mT, True
+    return lambda operand: operand.transpose(order).reshape(sizes), False
+
+
 @functools.lru_cache(maxsize=4096)
-def _plan(left_shape: Shape, right_shape: Shape, labels: Labels) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+def _plan(left: Layout, right: Layout, labels: Labels) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """The product as one `matmul` between transposes and reshapes."""
-    sizes = label_sizes(left_shape, right_shape, labels)
+    sizes = label_sizes(left[0], right[0], labels)
     batched, rows, columns, summed = label_roles(labels)
-    row_count, column_count, length = (math.prod(sizes[label] for label in group) for group in (rows, columns, summed))
-    left_order = [labels[0].index(label) for label in batched + rows + summed]
-    right_order = [labels[1].index(label) for label in batched + summed + columns]
-    natural = batched + rows + columns
-    order = [natural.index(label) for label in labels[2]]
+    length = math.prod(sizes[label] for label in summed)
     multiply: Any = np.multiply if length == 1 else np.matmul if length <= _LONG_SUM else _blocked_matmul
-    if len(rows) == len(columns) == len(summed) == 1:
-        return lambda left, right: multiply(left.transpose(left_order), right.transpose(right_order)).transpose(order)
-    batch_shape = [sizes[label] for label in batched]
-    shape = [sizes[label] for label in natural]
+    for group, side in ((rows, 0), (columns, 1), (summed, math.prod(left[0]) < math.prod(right[0]))):
+        strides = dict(zip(labels[side], (left, right)[side][1]))
+        group.sort(key=lambda label, strides=strides: -abs(strides[label]))  # type: ignore[misc]
+    left_matrices, rows_inside = _as_matrices(left, labels[0], batched, rows, summed)
+    right_matrices, _ = _as_matrices(right, labels[1], batched, summed, columns)
+    turned = rows_inside and len(rows) > 1  # The result then has its rows innermost too.
+    natural = batched + (columns + rows if turned else rows + columns)
+    shape, order = [sizes[label] for label in natural], [natural.index(label) for label in labels[2]]
 
     def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        left = left.transpose(left_order).reshape(*batch_shape, row_count, length)
-        right = right.transpose(right_order).reshape(*batch_shape, length, column_count)
-        return multiply(left, right).reshape(shape).transpose(order)
+        left, right = left_matrices(left), right_matrices(right)
+        return (multiply(right.mT, left.mT) if turned else multiply(left, right)).reshape(shape).transpose(order)
 
     return product
+
+
+def _evaluate(left: np.ndarray, right: np.ndarray, labels: Labels) -> np.ndarray:
+    first, second, result = labels
+    if len(first) == len(second) == len(result) == 2:
+        # Two plain matrices, for which looking up a plan would be a good part of the time.
+        rows, columns = left if first[0] in result else left.T, right if second[1] in result else right.T
+        if 1 < rows.shape[1] <= _LONG_SUM and (first[0] in result) != (first[1] in result):
+            return rows @ columns if result[0] in first else (rows @ columns).T
+    return _plan((left.shape, left.strides), (right.shape, right.strides), labels)(left, right)
 
 
 def _vjp(node: Node, cotangent: Node, position: int) -> Node:
@@ -129,7 +161,7 @@ def _batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any, labels: L
 CONTRACT = Primitive(
     "contract",
     _infer,
-    lambda left, right, labels: _plan(left.shape, right.shape, labels)(left, right),
+    _evaluate,
     vjp=_vjp,
     jvp=_jvp,
     batch=_batch,

@@ -9,7 +9,7 @@ from gradkiln.core.basics import or_zeros, reshape
 from gradkiln.core.batching import with_batch
 from gradkiln.core.context import pristine
 from gradkiln.core.dtypes import DType
-from gradkiln.core.node import Node, Type, apply, apply_many, constant, scalar
+from gradkiln.core.node import Node, Type, apply, apply_many, constant, elementwise
 from gradkiln.core.primitive import PRIMITIVES, Primitive, Rule
 from gradkiln.core.shapes import broadcast_shapes
 
@@ -22,16 +22,19 @@ class Elementwise(Primitive):
     __slots__ = ()
 
     def __call__(self, *operands: Any) -> Node:
-        dtype = next(operand.dtype for operand in operands if type(operand) is Node)
-        return apply(self, tuple([value if type(value) is Node else scalar(value, dtype) for value in operands]))
+        return elementwise(self, *operands) if len(operands) == 2 else apply(self, operands)
 
 
 def align_batches(inputs: Sequence[Node], batched: Sequence[bool]) -> tuple[Node, ...]:
     """Pad the batched operands' ranks so that broadcasting leaves axis 0 alone."""
-    rank = max(node.ndim - flag for node, flag in zip(inputs, batched))
+    rank = max([len(node.shape) + (not flag) for node, flag in zip(inputs, batched)])
     return tuple(
-        reshape(node, node.shape[:1] + (1,) * (rank + 1 - node.ndim) + node.shape[1:]) if flag else node
-        for node, flag in zip(inputs, batched)
+        [
+            reshape(node, node.shape[:1] + (1,) * missing + node.shape[1:])
+            if flag and (missing := rank - len(node.shape))
+            else node
+            for node, flag in zip(inputs, batched)
+        ]
     )
 
 
@@ -52,7 +55,7 @@ def define_elementwise(
         if dtype.kind not in kinds:
             accepted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
             raise TypeError(f"{name}: got {dtype}, but it needs {accepted} operands; convert them with astype")
-        if any(operand.dtype != dtype for operand in inputs[-2:]):
+        if len(inputs) > 1 and inputs[-2].dtype != dtype:
             raise TypeError(f"{name}: operands of types {', '.join(str(node.dtype) for node in inputs)} must agree")
         shape = broadcast_shapes(name, *[operand.shape for operand in inputs])
         return shape, dtype if result is None else result(**params) if callable(result) else result

@@ -11,6 +11,8 @@ from gradkiln.core.dtypes import bool_
 from gradkiln.core.node import Node, scalar
 from gradkiln.primitives.definition import define_elementwise
 
+_MANY = 1 << 13
+
 equal = define_elementwise("equal", np.equal, {"biuf": "{0} == {1}"}, result=bool_)
 not_equal = define_elementwise("not_equal", np.not_equal, {"biuf": "{0} != {1}"}, result=bool_)
 less = define_elementwise("less", np.less, {"biuf": "{0} < {1}"}, result=bool_)
@@ -39,6 +41,27 @@ def isnan(x: Node) -> Node:
     return not_equal(x, x)
 
 
+def _laid_out_like(model: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """Where operands disagree about the order of their axes, NumPy falls back on C's, and walks across them all."""
+    if array.ndim != model.ndim or model.flags.c_contiguous or not array.flags.c_contiguous:
+        return array
+    copy = np.empty_like(model, array.dtype, shape=array.shape)
+    copy[...] = array
+    return copy
+
+
+def _select(condition: np.ndarray, chosen: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    """NumPy's `where` branches on each element, and mispredicts. Arithmetic on the bits is exact, and vectorises."""
+    if condition.size < _MANY or condition.dtype != bool_ or chosen.dtype != otherwise.dtype:
+        return np.where(condition, chosen, otherwise)
+    first, second = (_laid_out_like(condition, choice.view(f"u{chosen.itemsize}")) for choice in (chosen, otherwise))
+    if not second.ndim and not second:
+        return (first * condition).view(chosen.dtype)
+    if not first.ndim and not first:
+        return (second * ~condition).view(chosen.dtype)
+    return ((first ^ second) * condition ^ second).view(chosen.dtype)
+
+
 def _where_jvp(node: Node, tangents: Sequence[Node | None]) -> Node:
     chosen, otherwise = (scalar(0, node.dtype) if tangent is None else tangent for tangent in tangents[1:])
     return broadcast_to(where(node.inputs[0], chosen, otherwise), node.shape)
@@ -46,7 +69,7 @@ def _where_jvp(node: Node, tangents: Sequence[Node | None]) -> Node:
 
 WHERE = define_elementwise(
     "where",
-    np.where,
+    _select,
     {"biuf": "{0} ? {1} : {2}"},
     None,
     lambda change, *_: change,

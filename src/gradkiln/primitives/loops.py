@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,9 +13,9 @@ from gradkiln.core import derivatives
 from gradkiln.core.basics import or_zeros, zeros
 from gradkiln.core.batching import batch_body, loop_over_batch, with_batch
 from gradkiln.core.body import Body, cut, trace_body
-from gradkiln.core.context import setting
+from gradkiln.core.context import context, setting
 from gradkiln.core.dtypes import bool_
-from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder
+from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder, result
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.traversal import dependents, ordered
 from gradkiln.primitives.body_rules import (
@@ -29,6 +30,9 @@ from gradkiln.primitives.body_rules import (
 from gradkiln.primitives.movement import SLICE, move_axis
 
 Item = TypeVar("Item")
+
+_KEPT_ELEMENTS = 1 << 24
+"""The most that an eager loop stacks for a derivative which may never be taken."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,11 @@ def _evaluate_scan(*arrays: np.ndarray, **params: Any) -> list[np.ndarray]:
     constants, carries, sequences = loop.split(arrays)
     stacks = [np.empty((loop.length, *shape), dtype) for shape, dtype in loop.body.output_types[loop.carries :]]
     for step in reversed(range(loop.length)) if loop.reverse else range(loop.length):
-        outputs = loop.body.evaluate(constants + carries + [sequence[step] for sequence in sequences])
+        outputs = loop.body.interpret(constants + carries + [sequence[step] for sequence in sequences])
         carries = outputs[: loop.carries]
         for stack, value in zip(stacks, outputs[loop.carries :]):
             stack[step] = value
-    return carries + stacks
+    return list(map(np.asarray, carries)) + stacks
 
 
 def _settle(flags: Sequence[bool], first: int, count: int, outputs_of: Callable[[list[bool]], list[bool]]) -> Any:
@@ -143,6 +147,32 @@ def _scan_jvp(node: Node, tangents: list[Node | None]) -> list[Node | None]:
     return spread(widened(*operands)[loop.carries :], wanted)
 
 
+def _savable(loop: Scan) -> dict[Node, None]:
+    """The values of a step that a reverse loop reads from a stack, if it needs them."""
+    body = loop.body
+    _, carries, slices = loop.split(body.inputs)
+    varying = dependents(body.steps, carries + slices)
+    return dict.fromkeys(
+        carries
+        + [
+            step
+            for step in body.steps
+            if step.primitive is RESULT or (step in varying and not step.primitive.many and _is_worth_saving(step))
+        ]
+    )
+
+
+def run_scan(loop: Scan, operands: Sequence[Node]) -> list[Node]:
+    """`loop(*operands)`. An eager loop on a tape also stacks what its derivative may need, which saves a rerun."""
+    body, tapes = loop.body, context.recording
+    if context.effects is None and all(operand.value is not None for operand in operands):
+        kept = [step for step in _savable(loop) if step not in body.outputs[loop.carries :]]
+        size = loop.length * sum(math.prod(step.shape) for step in kept)
+        if size <= _KEPT_ELEMENTS and any(operand.tracked & tapes for operand in operands):
+            loop = replace(loop, body=Body(body.inputs, [*body.outputs, *kept], body.effects))
+    return loop(*operands)[: len(body.outputs)]
+
+
 def _is_worth_saving(node: Node) -> bool:
     """Cheap arithmetic and views are recomputed by the reverse loop; a slice is saved rather than its whole."""
     if node.primitive is SLICE:
@@ -153,7 +183,7 @@ def _is_worth_saving(node: Node) -> bool:
 
 
 def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> list[Node | None]:
-    """Run the loop again, stacking what its derivative needs, and then run that derivative backwards.
+    """Run the loop again to stack what its derivative needs, unless it has, and then run that derivative backwards.
 
     The second forward loop shares its body's nodes with the first, which is how the compiler knows to make them
     one. What it stacks are ordinary outputs, so that higher derivatives see through them.
@@ -176,17 +206,16 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
         outputs = [total if part is None else total + part for total, part in zip(totals, found)]
         outputs += [or_zeros(part, *source.type) for part, source in zip(found[len(totals) :], sources[len(totals) :])]
 
-    varying = dependents(body.steps, carries + slices)
-    calls = {step for step in body.steps if step.primitive.many}
-    savable = {step for step in varying - calls if step.inputs and _is_worth_saving(step)}.union(carries)
-
-    def is_saved(step: Node) -> bool:
-        return step in savable or (step.primitive is RESULT and step.inputs[0] in calls)
-
-    saved = list(filter(is_saved, ordered(outputs + effects, lambda step: step.value is None and not is_saved(step))))
+    savable = _savable(loop)
+    reached = ordered(outputs + effects, lambda step: step.value is None and step not in savable)
+    saved = [step for step in reached if step in savable]
     stacking = replace(loop, body=Body(body.inputs, [*body.outputs[: loop.carries], *saved]))
     require_repeatable(stacking.body)
-    stacks = _without_effects(stacking, node)(*node.inputs)[loop.carries :] if saved else []
+    stacked = {step: index for index, step in enumerate(body.outputs) if index >= loop.carries}
+    if not saved or (node.value is not None and all(step in stacked for step in saved)):
+        stacks = [result(node, stacked[step]) for step in saved]
+    else:
+        stacks = _without_effects(stacking, node)(*node.inputs)[loop.carries :]
 
     backward = Scan(
         cut(constants + totals + carry_seeds + slices + saved + slice_seeds, outputs, effects),

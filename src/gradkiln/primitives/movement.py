@@ -233,8 +233,10 @@ def _infer_assemble(base: Node, *values: Node, places: tuple[Place, ...]) -> Typ
 
 
 def _evaluate_assemble(base: np.ndarray, *values: np.ndarray, places: tuple[Place, ...]) -> np.ndarray:
-    covered = sum(value.size for value in values) == base.size
-    result = np.empty(base.shape, base.dtype) if covered else np.array(base, order="C")
+    leader = base if all(base.strides) else values[0]  # Keeping its layout keeps the copies contiguous.
+    result = np.empty_like(leader, shape=base.shape, order="K" if all(leader.strides) else "C")
+    if sum(value.size for value in values) < base.size:
+        result[...] = base
     for value, place in zip(values, places):
         result[python_slices(place, value.shape)] = value
     return result

@@ -91,17 +91,23 @@ def _positions(x: Node, axes: Axes) -> tuple[Node, Node]:
     return reshape(iota(count, dtype), shape), size_value(count, dtype)
 
 
+def _candidates(x: Node, extreme: Node, axes: Axes) -> Node:
+    return where(_attains(x, extreme, axes), *_positions(x, axes))
+
+
 def first_position(x: Node, extreme: Node, axes: Axes) -> Node:
     """The flat position over `axes` at which `x` first equals its maximum or minimum `extreme`."""
-    positions, count = _positions(x, axes)
-    return reduce_min(where(_attains(x, extreme, axes), positions, count), axes)
+    return reduce_min(_candidates(x, extreme, axes), axes)
 
 
 def _weigh(node: Node, change: Node) -> Node:
     """`change` where the extreme comes from, divided among ties, and zero elsewhere."""
     x, extreme, axes = stop_gradient(node.inputs[0]), stop_gradient(node), node.params["axes"]
     if node.params.get("first"):
-        return where(equal(_positions(x, axes)[0], restore_axes(first_position(x, extreme, axes), x, axes)), change, 0)
+        candidates = _candidates(x, extreme, axes)
+        # Either serves. Compiled code counts positions for free; NumPy does best with an array laid out like `x`.
+        positions = _positions(x, axes)[0] if x.value is None else candidates
+        return where(equal(positions, restore_axes(reduce_min(candidates, axes), x, axes)), change, 0)
     attained = _attains(x, extreme, axes)
     return where(attained, change / restore_axes(reduce_sum(cast(attained, x.dtype), axes), x, axes), 0)
 

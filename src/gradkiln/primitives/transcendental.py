@@ -22,9 +22,16 @@ def _libm(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
     return define_elementwise(name, evaluate, f"{name}{{f}}({operands})", *partials, cost=100)
 
 
+_SIGMOID_NUMBERS = {size: (np.array(40, f"f{size}"), np.array(1, f"f{size}")) for size in (4, 8)}
+"""As arrays, which NumPy takes twice as quickly as Python's numbers."""
+
+
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    # The short form overflows to 0 where the true value is still a subnormal.
-    return 1 / (1 + np.exp(-x)) if x.min(initial=0) > -80 else np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+    # 1 / (1 + exp(-x)) would overflow to 0 where the true value is still a subnormal. From 40 on it rounds to 1.
+    limit, one = _SIGMOID_NUMBERS[x.itemsize]
+    odds = np.exp(np.minimum(x, limit))
+    odds /= odds + one
+    return odds
 
 
 sqrt = define_elementwise("sqrt", np.sqrt, "sqrt{f}({0})", lambda change, result, x: change / (result + result), cost=6)

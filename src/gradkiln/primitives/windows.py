@@ -64,10 +64,22 @@ def windowed_strides(strides: Sequence[int], windows: Sequence[Window]) -> tuple
     return (*positions, *[strides[window.axis] * window.dilation for window in windows])
 
 
-def _evaluate_windows(x: np.ndarray, windows: Any, writeable: bool = False) -> np.ndarray:
-    windows = named(windows)
+def _view(x: np.ndarray, windows: Sequence[Window], writeable: bool) -> np.ndarray:
     shape, strides = windowed_shape(x.shape, windows), windowed_strides(x.strides, windows)
     return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=writeable)
+
+
+def _evaluate_windows(x: np.ndarray, windows: Any) -> np.ndarray:
+    """NumPy is quick only along long contiguous runs, so the axis with the longest is moved innermost first."""
+    windows = named(windows)
+    runs = [
+        1 if any(window.axis == axis and window.step > 1 for window in windows) else size
+        for axis, size in enumerate(x.shape)
+    ]
+    longest = max(range(x.ndim), key=runs.__getitem__)
+    if x.size and x.strides[longest] != x.itemsize:
+        x = np.moveaxis(np.ascontiguousarray(np.moveaxis(x, longest, -1)), -1, longest)
+    return _view(x, windows, writeable=False)
 
 
 def _infer_overlap_add(x: Node, windows: Any, shape: Shape) -> Type:
@@ -80,7 +92,7 @@ def _evaluate_overlap_add(x: np.ndarray, windows: Any, shape: Shape) -> np.ndarr
     # Following the operand's memory order keeps the additions below contiguous.
     corner: Any = (..., *[0] * len(windows))
     total = np.zeros_like(x[corner], shape=shape)
-    target = _evaluate_windows(total, windows, writeable=True)
+    target = _view(total, named(windows), writeable=True)
     for offset in itertools.product(*[range(window.size) for window in named(windows)]):
         index: Any = (..., *offset)
         target[index] += x[index]

@@ -102,7 +102,9 @@ def _scan(name: str, function: Function, init: Any, xs: Any, length: Any, revers
         closure.body(traced), lengths.pop(), bool(reverse), len(closure.constants), len(closure.state + carries)
     )
     loop, constants = loops.with_views_outside(loop, closure.constants)
-    last, stacks = rebuild(traced.structure, closure.finish(loop(*constants, *closure.state, *carries, *sequences)))
+    last, stacks = rebuild(
+        traced.structure, closure.finish(loops.run_scan(loop, [*constants, *closure.state, *carries, *sequences]))
+    )
     return structure.unflatten(last), stacks
 
 
