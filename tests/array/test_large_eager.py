@@ -28,7 +28,9 @@ def test_where_keeps_every_bit(dtype):
 def test_products_of_every_layout(formula):
     generator = np.random.default_rng(0)
     sizes = dict(zip("abcdijkz", range(2, 10)))
-    left, right = (generator.normal(size=[sizes[label] for label in group]) for group in formula.split("->")[0].split(","))
+    left, right = (
+        generator.normal(size=[sizes[label] for label in group]) for group in formula.split("->")[0].split(",")
+    )
 
     def layouts(array):
         for order in itertools.permutations(range(array.ndim)):
@@ -42,7 +44,10 @@ def test_products_of_every_layout(formula):
 def test_convolution_and_pooling_whichever_axis_is_longest(shape):
     torch = pytest.importorskip("torch")
     generator = np.random.default_rng(0)
-    arrays = generator.integers(-2, 3, shape).astype(float), generator.integers(-2, 3, (9, shape[1], 3, 3)).astype(float)
+    arrays = (
+        generator.integers(-2, 3, shape).astype(float),
+        generator.integers(-2, 3, (9, shape[1], 3, 3)).astype(float),
+    )
     found = []
     for library, functions in ((gk, F), (torch, torch.nn.functional)):
         images, kernel = (library.tensor(array, requires_grad=True) for array in arrays)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from gradkiln.compiler.target import ALIGNMENT
 from gradkiln.core.body import Body
 from gradkiln.core.context import describe_source
 from gradkiln.core.devices import CPU
@@ -16,7 +17,9 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.indexing import CHECKED_INDEX, index_error
 
-ALIGNMENT = 64
+Caller = Callable[..., int]
+SCATTERED = -3
+"""What a `Caller` may return, having done nothing, if an array is not fit for a slot."""
 
 
 class Executable(ABC):
@@ -35,8 +38,6 @@ class Executable(ABC):
     calls_host = False
     is_running = False
     """True while it waits for a host callback."""
-    pointed: object = None
-    """What `point_all` was given, if no slot has changed since."""
 
     def __init__(self, body: Body, updates: Mapping[int, int]) -> None:
         self.body = body
@@ -49,12 +50,19 @@ class Executable(ABC):
     def point(self, slot: int, array: np.ndarray) -> None:
         """Put a C-contiguous, aligned array of the right type in a slot."""
         self.arrays[slot] = array
-        self.pointed = None
 
     def point_all(self, arrays: Mapping[int, np.ndarray]) -> None:
         for slot, array in arrays.items():
             self.point(slot, array)
-        self.pointed = arrays
+
+    def caller(self, slots: Sequence[int]) -> Caller:
+        """A function that runs once on the arrays it is given for `slots`, which must be pointed anew afterwards."""
+
+        def call(*arrays: np.ndarray) -> int:
+            self.point_all(dict(zip(slots, map(self.contiguous, arrays))))
+            return self.call()
+
+        return call
 
     @abstractmethod
     def raise_failure(self, status: int) -> None: ...

@@ -53,13 +53,12 @@ def _warn_once() -> None:
 def compile_function(body: Body, lock: threading.RLock) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     """A body as a compiled function from arrays to new arrays. Its calls take turns on `lock`."""
     executable = make_executable(body, {})
+    call = executable.caller(range(len(executable.arrays)))
 
     def function(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = [np.empty(*type_) for type_ in executable.result_types]
         with lock:
-            for slot, array in enumerate([*map(contiguous, map(np.asarray, arrays)), *results]):
-                executable.point(slot, array)
-            if status := executable.call():
+            if status := call(*map(contiguous, map(np.asarray, arrays)), *results):
                 executable.raise_failure(status)
         return results
 

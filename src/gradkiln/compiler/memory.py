@@ -7,8 +7,8 @@ import heapq
 import itertools
 
 from gradkiln.compiler.program import Buffer, Loop, Parallel, Program, Statement, buffers_of, walk
+from gradkiln.compiler.target import ALIGNMENT
 
-ALIGNMENT = 64
 _UNSHARED_BYTES = 1 << 24
 """Up to this much, arrays that threads divide keep memory of their own: reusing it would move it between cores."""
 

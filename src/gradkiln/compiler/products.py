@@ -8,11 +8,10 @@ from typing import NamedTuple
 from gradkiln.compiler.builder import Builder, is_packed_in_advance
 from gradkiln.compiler.layout import COPY_COST, View, memory_order
 from gradkiln.compiler.program import Access, Depth, Expression, Product, Store
+from gradkiln.compiler.target import ALIGNMENT
 from gradkiln.compiler.tiling import is_crowded, register_tile
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.contraction import Labels
-
-_LINE_BYTES = 64
 
 
 class _Operand(NamedTuple):
@@ -93,7 +92,7 @@ def _plans(
 def _pack(builder: Builder, operand: _Operand, order: list[int], width: int, count: int) -> _Operand:
     """A copy in `order` whose `count` rows of `width` each start on a cache line, and spread over the cache's sets."""
     dtype = operand.view.dtype
-    line = _LINE_BYTES // dtype.itemsize
+    line = ALIGNMENT // dtype.itemsize
     gap = -width % line if width > line else 0
     gap += line * is_crowded(width + gap, count, dtype)
     return operand._replace(view=builder.in_order(operand.view, list(map(operand.labels.index, order)), (width, gap)))

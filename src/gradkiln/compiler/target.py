@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from gradkiln.core.dtypes import DType
 
+ALIGNMENT = 64
+"""A cache line. The arena and every array in it start on one."""
+
 
 @dataclass(frozen=True)
 class Target:

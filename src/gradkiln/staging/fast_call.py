@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +10,15 @@ import numpy as np
 from gradkiln.array.cell import EPOCH
 from gradkiln.array.scope import ABSENT
 from gradkiln.array.tensor import Tensor
-from gradkiln.backends.executable import allocate
+from gradkiln.backends.executable import SCATTERED
 from gradkiln.core.basics import zeros
 from gradkiln.core.context import context
-from gradkiln.core.devices import CPU, is_on_gpu
 from gradkiln.core.node import Node, constant, next_serial
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.specialization import Specialization
 
 Entry = Callable[..., Any]
 
-_COPIED_BYTES = 1 << 15
-"""Up to this size, copying through a fixed buffer is quicker than asking NumPy for an array's address."""
 _MOST_LOCKS = 6
 """Python limits how deeply the blocks that release them may nest."""
 
@@ -61,18 +57,12 @@ class _Writer:
         self.before: list[str] = []
         self.after: list[str] = []
         self.operands: list[str] = []  # The arguments as nodes that a derivative can keep.
-        self.fixed: dict[int, np.ndarray] = {}
+        self.arrays: dict[int, str] = {}  # What goes in each slot.
 
     def name(self, value: Any) -> str:
         name = f"v{len(self.names)}"
         self.names[name] = value
         return name
-
-    def _buffer(self, slot: int, shape: Any, dtype: Any) -> str | None:
-        if math.prod(shape) * dtype.itemsize > _COPIED_BYTES:
-            return None
-        self.fixed[slot] = allocate(shape, dtype)
-        return self.name(self.fixed[slot])
 
     def _argument(self, position: int, leaf: Any) -> None:
         name, array = self.name, f"a{position}"
@@ -90,18 +80,18 @@ class _Writer:
             array = f"d{position}"
         if type(leaf) is not float:
             typed = f"n{position}" if type(leaf) is Tensor else array  # A node has its shape ready as a tuple.
-            self.checks.append(f"{typed}.shape == {name(shape)} and {typed}.dtype == {name(dtype)}")
+            self.checks.append(
+                f"{typed}.shape == {name(shape)} and ({typed}.dtype is {name(dtype)} or {typed}.dtype == {name(dtype)})"
+            )
         self.operands.append(f"n{position}" if type(leaf) is Tensor else f"{name(constant)}({name(np.array)}({array}))")
-        buffer = None if is_on_gpu(value) else self._buffer(slot, shape, dtype)
-        self.before.append(f"{buffer}[...] = {array}" if buffer else f"point({slot}, contiguous({array}))")
+        if type(leaf) is float:
+            array, number = name(np.empty(shape, dtype)), array
+            self.before.append(f"{array}[()] = {number}")
+        self.arrays[slot] = array
 
     def _result(self, index: int, shape: Any, dtype: Any) -> None:
-        slot = len(self.specialization.trace.body.inputs) + index
-        buffer = self._buffer(slot, shape, dtype) if self.specialization.executable.device == CPU else None
-        type_ = f"{self.name(shape)}, {self.name(dtype)}"
-        if buffer is None:
-            self.before += [f"o{index} = empty({type_})", f"point({slot}, o{index})"]
-        value = f"{buffer}.copy()" if buffer else f"o{index}"
+        value = self.arrays[len(self.specialization.trace.body.inputs) + index] = f"o{index}"
+        self.before.append(f"{value} = empty({self.name(shape)}, {self.name(dtype)})")
         # Filling the slots here takes half the time of calling the constructor.
         fields = {slot: self.name(getattr(zeros((), dtype), slot)) for slot in Node.__slots__}
         fields.update(shape=self.name(shape), value=value, serial="next_serial()")
@@ -140,8 +130,7 @@ class _Writer:
         else:
             returned = f"{name(trace.returned.fill)}([{', '.join(results)}])"
         locks = [turn.lock for turn in sorted(specialization.turns, key=lambda turn: turn.rank)]
-        # The general path, or another wrapper, may have pointed the slots elsewhere since.
-        token = name(self.fixed)
+        arrays = "".join(f"{array}, " for array in self.arrays.values())
         lines = [
             "def entry(*arguments, **keywords):",
             f" if len(arguments) == {count} and not keywords and (mode := context.__dict__)['scope'] is None"
@@ -151,11 +140,10 @@ class _Writer:
             "   try:",  # Half the cost of `with`.
             *[f"    {name(lock.acquire)}()" for lock in locks],
             f"    if EPOCH[0] == {name(specialization.epoch)}[0]:",
-            f"     if executable.pointed is not {token}: executable.point_all({token})",
             *[f"     {line}" for line in self.before],
-            f"     executable.pointed = {token}" if any("point(" in line for line in self.before) else "",
-            "     status = call()",
-            "     if status: executable.raise_failure(status)",
+            f"     if status := call({arrays}):",
+            f"      if status == {SCATTERED}: status = call(*map(contiguous, [{arrays}]))",
+            "      if status: executable.raise_failure(status)",
             *[f"     {line}" for line in self.after],
             f"     return {returned}",
             "   finally:",  # Ctrl-C may have come before a lock was taken, or may come between two releases.
@@ -166,6 +154,6 @@ class _Writer:
         self.names.update(
             new=object.__new__, empty=executable.empty, contiguous=executable.contiguous, otherwise=otherwise
         )
-        self.names.update(executable=executable, call=executable.call, point=executable.point)
+        self.names.update(executable=executable, call=executable.caller(list(self.arrays)))
         exec(compile("\n".join(lines), __file__, "exec"), self.names)
         return self.names["entry"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gradkiln.backends.c.processes import side_by_side
 from gradkiln.backends.c.render import HOST_FAILED, INTERRUPTED, Source, Table, host_calls
 from gradkiln.backends.c.runtime import HostFunction, Runtime, as_builtin, get_num_threads
 from gradkiln.backends.c.toolchain import Toolchain
-from gradkiln.backends.executable import Executable, allocate, raise_check_failure
+from gradkiln.backends.executable import Caller, Executable, allocate, raise_check_failure
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.pipeline import compile_body
 from gradkiln.compiler.program import Program
@@ -68,15 +68,15 @@ class NativeExecutable(Executable):
             self.table[layout.index[buffer]] = buffer.value.ctypes.data
         self.table[layout.arena], self.table[layout.failure] = self.arena.ctypes.data, self.failure.ctypes.data
         self.table[layout.runtime] = ctypes.addressof(self.runtime)
-        brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
+        self._is_brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
         *units, last = source.units(min(get_num_threads(), 1 + sum(map(len, source.parts)) // _UNIT_CHARACTERS))
         load = functools.partial(toolchain.load, *units, last + entry)
         connect = functools.partial(self.runtime.connect, toolchain, serial=timed is not None)
         self.library = side_by_side(load, connect) if hosted else load()
-        if brief:
-            self.call = as_builtin(self.library, self.table)
-        else:
-            self.call = functools.partial(self.library.gk_run, ctypes.byref(self.table))
+        self.call = self.caller(())
+
+    def caller(self, slots: Sequence[int]) -> Caller:
+        return as_builtin(self.library, self.table, slots, unlocks=not self._is_brief)
 
     def point(self, slot: int, array: np.ndarray) -> None:
         super().point(slot, array)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ctypes
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradkiln.backends.c.headers import header
 from gradkiln.backends.c.toolchain import Toolchain
+from gradkiln.backends.executable import SCATTERED, Caller
 
 _MOST_THREADS = 256
-_METH_NOARGS = 4
+_METH_FASTCALL = 0x80
 _PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_NormalizeException")
 HostFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
@@ -61,15 +62,20 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-def as_builtin(library: ctypes.CDLL, table: ctypes.Array[Any]) -> Callable[[], int]:
-    """The library's program on `table`, as a built-in function. It holds the interpreter's lock while it runs."""
-    _lend_python(library, ("PyLong_AsVoidPtr", "PyLong_FromLong"))
-    definition = _MethodDefinition(b"compiled", _address(library.gk_builtin), _METH_NOARGS, None)
+def as_builtin(library: ctypes.CDLL, table: ctypes.Array[Any], slots: Sequence[int], *, unlocks: bool) -> Caller:
+    """The library's program on `table`, as a built-in function of the arrays for `slots`.
+
+    It checks neither their number nor their types. If it `unlocks`, other Python threads run meanwhile.
+    """
+    _lend_python(library, ("PyLong_AsVoidPtr", "PyLong_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread"))
+    fields = [ctypes.addressof(table), object.__basicsize__, unlocks, SCATTERED, *slots]  # `gk_caller` of entry.h.
+    caller = (ctypes.c_ssize_t * len(fields))(*fields)
+    definition = _MethodDefinition(b"compiled", _address(library.gk_builtin), _METH_FASTCALL, None)
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     # In the place of its module, the function holds what it points into.
-    kept = definition, library, table
+    kept = definition, library, table, caller
     return signature(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), ctypes.addressof(table), kept
+        ctypes.addressof(definition), ctypes.addressof(caller), kept
     )
 
 

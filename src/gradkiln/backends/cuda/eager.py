@@ -77,7 +77,7 @@ def _run_compiled(primitive: Primitive, arrays: list[Any], params: Params) -> An
             if status := executable.call():
                 executable.raise_failure(status)
         finally:
-            executable.arrays, executable.pointed = [None] * len(executable.arrays), None  # Keep no tensor alive.
+            executable.arrays = [None] * len(executable.arrays)  # Keep no tensor alive.
     return results if primitive.many else results[0]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradkiln.backends.c.syntax import braces, indent
-from gradkiln.compiler.memory import ALIGNMENT
+from gradkiln.compiler.target import ALIGNMENT
 from gradkiln.formats.c_export.capture import Variable
 from gradkiln.formats.c_export.header import ERRORS, by_value, init_prototype, leading_parameters, prototype
 from gradkiln.formats.c_export.library import WORD, Entry, Library

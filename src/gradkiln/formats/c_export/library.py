@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradkiln.backends.c.render import Source, Table, host_calls
-from gradkiln.compiler.memory import ALIGNMENT
 from gradkiln.compiler.pipeline import compile_body
-from gradkiln.compiler.target import Target
+from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.core.context import describe_source
 from gradkiln.core.node import Node
 from gradkiln.formats.c_export.capture import Function, Variable
