@@ -105,7 +105,8 @@ class _Fusion:
         if first.points != second.points or _operations(first) + _operations(second) > _LARGEST_KERNEL:
             return None
         # Joining small kernels saves little, so it must not make the first's other users wait for anything more.
-        if first.points < _SMALL and (
+        # Nor may a total be put off: threads have to meet for it.
+        if (first.points < _SMALL or (not flowing and all(first.reduced))) and (
             self._would_delay(first, second) or (not flowing and self._would_delay(second, first))
         ):
             return None

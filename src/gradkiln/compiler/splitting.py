@@ -17,6 +17,7 @@ from gradkiln.core.node import RESULT, Node
 from gradkiln.core.shapes import kept_shape, without
 from gradkiln.primitives import arithmetic
 from gradkiln.primitives.contraction import CONTRACT, Labels, contract, label_roles, label_sizes
+from gradkiln.primitives.definition import shifted
 from gradkiln.primitives.loops import SCAN
 from gradkiln.primitives.movement import move_axis, slice_axis, take_slice, transpose
 from gradkiln.primitives.reductions import MAX, MIN, SUM, reduce_sum
@@ -68,6 +69,11 @@ def _parts(size: int, limit: int) -> int:
     return math.gcd(size, 1 << max(limit, 1).bit_length() - 1)
 
 
+def _most_parts(terms: int) -> int:
+    """No task is smaller than a part, so longer sums get more, and their tasks still fit the cache."""
+    return min(max(32, terms // 1024), 256)
+
+
 def _in_blocks(x: Node, axis: int, block: int) -> Node:
     """`x` with the axis replaced by (which block, where in it), leaving out a short last block."""
     count = x.shape[axis] // block
@@ -85,7 +91,7 @@ def _block_size(size: int, limit: int) -> int:
     return divisor if 4 * divisor >= limit else limit
 
 
-def _sum(x: Node, axes: tuple[int, ...]) -> Node:
+def _sum(x: Node, axes: tuple[int, ...], *, in_parts: bool = True) -> Node:
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 0:
         return zeros(without(x.shape, axes), x.dtype)
@@ -93,11 +99,11 @@ def _sum(x: Node, axes: tuple[int, ...]) -> Node:
         return _unroll(arithmetic.add, x, axes)
     # Along the last axis the terms are spread over a vector's lanes, so a block may be longer.
     limit = (256 if x.dtype.itemsize == 4 else 4096) * (4 if axes[-1] == x.ndim - 1 else 1)
+    parts = _parts(x.shape[0], min(_most_parts(count), count // 16)) if in_parts and axes[0] == 0 else 1
+    if parts > 1 and math.prod(x.shape) >= 2048:
+        return _sum(_sum(_in_blocks(x, 0, x.shape[0] // parts), shifted(axes)), (0,), in_parts=False)
     if count <= limit or x.dtype.kind != "f":
-        parts = _parts(x.shape[0], min(16, count // 16))
-        if axes[0] != 0 or math.prod(x.shape) < 2048 or parts == 1:
-            return reduce_sum(x, axes)
-        return _sum(reduce_sum(_in_blocks(x, 0, x.shape[0] // parts), [axis + 1 for axis in axes]), (0,))
+        return reduce_sum(x, axes)
     inner = 1
     for axis in reversed(axes):
         if inner * x.shape[axis] > limit:
@@ -153,7 +159,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     # The parts must be small beside the operands, or adding them up would cost more than it saves.
     room = (math.prod(left.shape) + math.prod(right.shape)) // (4 * math.prod(node.shape))
     leads = leads or (min(row_count, column_count) < 2 * NARROW and room >= 8)
-    most = min(32, length // 64, room, size // 8 if rows_of_loops else size)
+    most = min(_most_parts(length), length // 64, room, size // 8 if rows_of_loops else size)
     block = size // _parts(size, most if leads else 1)
     if length // size * block > _LONGEST_PRODUCT:
         block = _block_size(size, max(1, _LONGEST_PRODUCT * size // length))
@@ -164,7 +170,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     parts = contract(
         _in_blocks(left, axes[0], block), _in_blocks(right, axes[1], block), groups[0], groups[1], (-1, *labels[2])
     )
-    total = _sum(parts, (0,))
+    total = _sum(parts, (0,), in_parts=False)
     return (
         total + _product(_rest(left, axes[0], block), _rest(right, axes[1], block), labels, node)
         if size % block
