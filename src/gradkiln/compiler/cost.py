@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 
 from gradkiln.compiler.program import Branch, Call, Kernel, Loop, Parallel, Product, Program, Statement, walk
 
 _POLL_CYCLES = 50_000_000
+_GUESSED_STEPS = 100
 
 
 def operations(kernel: Kernel) -> int:
@@ -43,6 +45,16 @@ def cycles(statement: Statement) -> float:
         return max(totals)
     assert isinstance(statement, Loop | Parallel)
     return (totals[0] + 1) * max(statement.counter.count, 1) + sum(totals[1:])
+
+
+def total_cycles(block: Sequence[Statement], runs: int = 1) -> Iterator[tuple[Kernel, float]]:
+    """Each kernel, with the cycles of all its runs."""
+    for statement in block:
+        if isinstance(statement, Kernel):
+            yield statement, runs * cycles(statement)
+        for position, inner in enumerate(statement.blocks()):
+            count = statement.counter.count if isinstance(statement, Loop | Parallel) and position == 0 else 1
+            yield from total_cycles(inner, runs * (count or _GUESSED_STEPS))
 
 
 def add_polling(program: Program) -> None:

@@ -165,6 +165,7 @@ class Tiling:
     block_vectors: int
     block_depth: int  # Along the outermost summed axis.
     packs: bool  # Whether each panel of the right operand is copied before use.
+    unrolls: bool  # Whether it takes enough of the program's time to be worth longer code.
 
 
 @dataclass(eq=False)

@@ -13,8 +13,8 @@ from typing import Any
 from gradkiln.compiler.simplify import transform
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.body import Body, reapply
-from gradkiln.core.node import RESULT, Node
-from gradkiln.core.shapes import kept_shape, without
+from gradkiln.core.node import Node
+from gradkiln.core.shapes import Shape, kept_shape, without
 from gradkiln.primitives import arithmetic
 from gradkiln.primitives.contraction import CONTRACT, Labels, contract, label_roles, label_sizes
 from gradkiln.primitives.definition import shifted
@@ -30,10 +30,12 @@ NARROW = 8
 
 
 def split_reductions(body: Body) -> Body:
+    stacks = _stack_shapes(body)
+
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         if node.primitive is CONTRACT:
-            return _product(inputs[0], inputs[1], node.params["labels"], node)
-        if node.primitive is SUM and _is_stack(inputs[0]) and node.params["axes"][:2] == (0, 1):
+            return _product(inputs[0], inputs[1], node.params["labels"], node, stacks)
+        if node.primitive is SUM and _is_stack(inputs[0], stacks) and node.params["axes"][:2] == (0, 1):
             return _sum(move_axis(inputs[0], 1, 0), node.params["axes"])
         if node.primitive is SUM:
             return _sum(inputs[0], node.params["axes"])
@@ -44,10 +46,15 @@ def split_reductions(body: Body) -> Body:
     return transform(body, rule)
 
 
-def _is_stack(x: Node) -> bool:
-    """Whether `x` is a scan's stacked output, of shape (steps, rows, ...)."""
-    call = x.inputs[0] if x.value is None and x.primitive is RESULT else None
-    return call is not None and call.primitive is SCAN and x.params["index"] >= call.params["carries"] and x.ndim > 2
+def _stack_shapes(body: Body) -> set[Shape]:
+    """The (steps, rows) of what the scans stack."""
+    scans = [node for node in body.steps if node.primitive is SCAN]
+    return {shape[:2] for node in scans for shape, _ in node.shape[node.params["carries"] :] if len(shape) > 2}
+
+
+def _is_stack(x: Node, stacks: set[Shape]) -> bool:
+    """Whether `x` has a loop's steps and rows, and so will be divided among threads by its second axis."""
+    return x.ndim > 2 and x.shape[:2] in stacks
 
 
 def _unroll(combine: Any, x: Node, axes: tuple[int, ...]) -> Node:
@@ -130,7 +137,7 @@ def _as_elementwise(left: Node, right: Node, labels: Labels, sizes: dict[int, in
     return _sum(terms, tuple(sorted(order.index(label) for label in summed))) if summed else terms
 
 
-def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
+def _product(left: Node, right: Node, labels: Labels, node: Node, stacks: set[Shape]) -> Node:
     sizes = label_sizes(left.shape, right.shape, labels)
     _, rows, columns, summed = label_roles(labels)
     row_count, column_count, length = (math.prod(sizes[label] for label in group) for group in (rows, columns, summed))
@@ -148,7 +155,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     label = next(label for label in summed if sizes[label] > 1)
     # Threads divide the leading axis, or a loop's rows. A narrow result is small enough to cut up just in case.
     rows_of_loops = [
-        group[1] for operand, group in zip((left, right), labels) if _is_stack(operand) and group[1] in summed
+        group[1] for operand, group in zip((left, right), labels) if _is_stack(operand, stacks) and group[1] in summed
     ]
     leads = label == labels[0][0] == labels[1][0] or bool(rows_of_loops)
     label = rows_of_loops[0] if rows_of_loops else label
@@ -172,7 +179,7 @@ def _product(left: Node, right: Node, labels: Labels, node: Node) -> Node:
     )
     total = _sum(parts, (0,), in_parts=False)
     return (
-        total + _product(_rest(left, axes[0], block), _rest(right, axes[1], block), labels, node)
+        total + _product(_rest(left, axes[0], block), _rest(right, axes[1], block), labels, node, stacks)
         if size % block
         else total
     )

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from gradkiln.compiler.axes import remap
+from gradkiln.compiler.cost import total_cycles
 from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tiling, walk
 from gradkiln.compiler.target import Target
 from gradkiln.core.dtypes import DType
@@ -58,9 +59,11 @@ def vector_axis(product: Product) -> int:
 
 def tile_products(block: Sequence[Statement], target: Target) -> None:
     threaded = {inner for statement in walk(block) if isinstance(statement, Parallel) for inner in walk([statement])}
-    for statement in walk(block):
-        if isinstance(statement, Product):
-            _tile(statement, target, statement in threaded)
+    costs = dict(total_cycles(block))
+    products = [kernel for kernel in costs if isinstance(kernel, Product)]
+    usual = sum(map(costs.__getitem__, products)) / max(len(products), 1)
+    for product in products:
+        _tile(product, target, product in threaded, unrolls=costs[product] > usual / 8)
 
 
 def stores_directly(product: Product) -> bool:
@@ -69,7 +72,7 @@ def stores_directly(product: Product) -> bool:
     return len(product.expressions) == len(product.stores) == 1 and store.access.strides[-1] == 1
 
 
-def _tile(product: Product, target: Target, threaded: bool) -> None:
+def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) -> None:
     dtype = product.left.buffer.dtype
     lanes = target.lanes(dtype)
     columns = vector_axis(product)
@@ -104,7 +107,7 @@ def _tile(product: Product, target: Target, threaded: bool) -> None:
     block_vectors = min(vectors, (32 if passes > 1 else 16) // width * width)
     if stores_directly(product) and (passes == 1 or packs):
         block_vectors = vectors
-    product.tiling = Tiling(height, width, block_rows, block_vectors, block_depth, packs)
+    product.tiling = Tiling(height, width, block_rows, block_vectors, block_depth, packs, unrolls)
     size = scratch_sums(product, lanes) + packs * panel_terms * width * lanes
     product.scratch = Buffer("temporary", dtype, size, private=threaded) if size else None
 

@@ -155,5 +155,5 @@ class _Writer:
             new=object.__new__, empty=executable.empty, contiguous=executable.contiguous, otherwise=otherwise
         )
         self.names.update(executable=executable, call=executable.caller(list(self.arrays)))
-        exec(compile("\n".join(lines), __file__, "exec"), self.names)
+        exec(compile("\n".join(lines), f"{__file__} (written for one signature)", "exec"), self.names)
         return self.names["entry"]

@@ -137,7 +137,11 @@ class ProductWriter:
         ]
         limits = ["terms" if self.blocked else outer.size, *[axis.size for axis in inner]]
         for counter, limit in reversed(list(zip(counters, limits))):
-            hint = "GK_UNROLL" if inner and counter == counters[-1] and inner[-1].size <= 3 else "GK_ROLLED"
+            hint = "GK_ROLLED"
+            if counter == counters[-1] and inner and inner[-1].size <= 3:
+                hint = "GK_UNROLL"
+            elif counter == counters[-1] and self.tiling.unrolls and height == self.tiling.rows:
+                hint = "GK_IN_FOURS"
             step = braces(f"{hint} for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
         places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
         lines = [f"gk_vector_{kind} {', '.join(f'{name} = GK_ZERO' for name, _ in places)};", *step]

@@ -34,17 +34,17 @@ _COMMON = [
     "-Werror=implicit-function-declaration",
     "-DGK_FLAGS_GIVEN",
 ]
-# Passes that only take time on kernels, or that turn selections into branches and so stop loops from vectorising.
+# Kernels gain nothing from most of GCC's -O2, which takes half as long again. The last three passes would turn
+# selections into branches, and so stop loops from vectorising.
 _GCC = [
     "-pipe",
-    "-fno-tree-loop-distribute-patterns",
-    "-fno-schedule-insns2",
-    "-fno-ipa-cp",
+    "-O1",
+    "-fexpensive-optimizations",
+    "-fpeel-loops",
+    "-fvect-cost-model=dynamic",
     "-fno-thread-jumps",
     "-fno-tree-pre",
     "-fno-tree-sink",
-    "-fno-ipa-icf",
-    "-fvect-cost-model=dynamic",
 ]
 
 

@@ -8,6 +8,7 @@
 #define GK_INDEPENDENT
 #define GK_UNROLL
 #define GK_ROLLED _Pragma("nounroll")
+#define GK_IN_FOURS _Pragma("unroll 4")
 #elif defined(__GNUC__)
 #ifndef GK_FLAGS_GIVEN
 #pragma GCC optimize("fp-contract=off", "no-trapping-math", "no-thread-jumps", "no-tree-pre", "no-tree-sink", "tree-vectorize")
@@ -15,6 +16,7 @@
 #define GK_INDEPENDENT _Pragma("GCC ivdep")
 #define GK_UNROLL _Pragma("GCC unroll 16")
 #define GK_ROLLED _Pragma("GCC unroll 1")
+#define GK_IN_FOURS _Pragma("GCC unroll 4")
 #else
 #if defined(_MSC_VER)
 #pragma fp_contract(off)
@@ -24,6 +26,7 @@
 #define GK_INDEPENDENT
 #define GK_UNROLL
 #define GK_ROLLED
+#define GK_IN_FOURS
 #endif
 
 /* A loop whose square roots may set errno does not vectorise, and no pragma stands in for -fno-math-errno. */
