@@ -1,8 +1,10 @@
 """Released names and signatures keep working.
 
-After adding some, run `python tests/test_public_names.py`. It rewrites the snapshot, which the API reference follows.
+After adding some, run `python tests/test_public_names.py`. It rewrites the snapshot of names, which the API
+reference follows, and that of the command line.
 """
 
+import argparse
 import ast
 import importlib
 import importlib.util
@@ -12,11 +14,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from graph.kann_files import every_operator
 
 import gradkiln as gk
 from gradkiln.array.scope import Scope
+from gradkiln.cli import make_parser
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
+COMMANDS = Path(__file__).with_name("command_line.txt")
 Parameter = inspect.Parameter
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 # Members that other modules of the package call, and that users are not promised.
@@ -53,7 +58,9 @@ def public_objects(module=gk):
 
 def signature_of(value):
     """Without annotations, and with `...` for a default that is no literal. Empty for what is not our callable."""
-    made_by_the_library = value is gk.Compiled or (inspect.isclass(value) and issubclass(value, BaseException))
+    made_by_the_library = any(value is class_ for class_ in (gk.Compiled, gk.graph.Function, gk.kann.Model)) or (
+        inspect.isclass(value) and issubclass(value, BaseException)
+    )
     if not (callable(value) and is_ours(value)) or made_by_the_library:
         return ""
     parameters = []
@@ -113,6 +120,51 @@ def test_what_counts_as_a_change(new, works):
     assert keeps_working("(x, axis=0, *, keep=False)", new) == works
 
 
+def command_line(parser):
+    """A line for each argument of each command: all that a script which passes it relies on."""
+    for position, action in enumerate(parser._actions):
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from command_line(command)
+        elif action.dest != "help":
+            form = "flag" if action.nargs == 0 else (action.type or str).__name__
+            notes = "required" if action.required else f"default {action.default!r}"
+            for name in action.option_strings or [f"argument {position}"]:
+                spellings = [f"{name} {choice}" for choice in action.choices or ()] or [name]
+                yield from (f"{parser.prog} {spelling}: {form}, {notes}" for spelling in spellings)
+    yield parser.prog
+
+
+def test_no_released_command_or_option_is_removed_or_changed():
+    released, current = set(COMMANDS.read_text("utf-8").splitlines()), set(command_line(make_parser()))
+    assert released <= current
+    commands = tuple(f"{line} " for line in released if ":" not in line and " " in line)
+    assert not [line for line in current - released if line.startswith(commands) and line.endswith("required")]
+
+
+def test_options_cannot_be_abbreviated():
+    with pytest.raises(SystemExit):
+        make_parser().parse_args(["demo", "--epo", "1"])
+
+
+def test_results_keep_their_attributes(tmp_path):
+    """Those of instances, and of classes that only functions return, which the snapshot does not see."""
+    pytest.importorskip("scipy"), pytest.importorskip("onnx")
+    gk.onnx.save(gk.sin, gk.ones(1), path=tmp_path / "model")
+    (tmp_path / "kann").write_bytes(every_operator())
+    results = [
+        (gk.History(), "best_epoch step_seconds stopped"),
+        (gk.minimize(gk.square, 1.0, jit=False), "fun message nit success x"),
+        (gk.least_squares(gk.sin, 1.0, jit=False), "cost covariance fun jac message nfev standard_errors success x"),
+        (gk.export_c(gk.sin, 1.0, path=tmp_path), "files load_state prefix prototypes state_bytes workspace_bytes"),
+        (gk.graph.Graph(), "variables"),
+        (gk.graph.Session(), "compile_count graph"),
+        (gk.onnx.load(tmp_path / "model"), "inputs outputs"),
+        (gk.kann.load(tmp_path / "kann"), "pca"),
+    ]
+    assert [name for result, names in results for name in names.split() if not hasattr(result, name)] == []
+
+
 def test_public_functions_and_classes_have_docstrings():
     objects = public_objects()
     in_modules = {name: value for name, value in objects.items() if name.rpartition(".")[0] in sys.modules}
@@ -156,3 +208,4 @@ if __name__ == "__main__":
     importlib.import_module("onnx")  # Without it the snapshot would lose those names.
     lines = [f"{name}{signature_of(value)}\n" for name, value in sorted(public_objects().items())]
     SNAPSHOT.write_text("".join(lines), "utf-8")
+    COMMANDS.write_text("".join(f"{line}\n" for line in sorted(command_line(make_parser()))), "utf-8")

@@ -267,3 +267,22 @@ def test_nist_certified_values(name, reference_data):
         np.testing.assert_allclose(fit.x, certified, rtol=1e-6)
         # Lanczos1's residuals, of 1e-13, are within a few hundred roundings of zero.
         np.testing.assert_allclose(fit.standard_errors, deviations, rtol=1e-2 if name == "Lanczos1" else 1e-5)
+
+
+def test_a_frozen_parameter_stays():
+    x = np.arange(1.0, 5.0)[:, None]
+    y = np.array([[3.0], [4.0], [8.0], [9.0]])
+    line = nn.Linear(1, 1).to(gk.float64)
+    line.bias.requires_grad_(False)[...] = 1
+    slope = np.linalg.lstsq(x, y - 1)[0].item()
+    fit = gk.least_squares(lambda line: line(x) - y, line, bounds=(-9, 9), jit=False)
+    lowest = gk.minimize(lambda line: gk.sum((line(x) - y) ** 2), line)
+    for found in (fit.x, lowest.x):
+        assert found.bias.item() == 1 and found.weight.item() == pytest.approx(slope)
+    error = np.sqrt(np.sum((slope * x + 1 - y) ** 2) / 3 / np.sum(x * x))
+    assert fit.standard_errors.bias.item() == 0 and fit.standard_errors.weight.item() == pytest.approx(error)
+
+
+def test_two_limits_on_the_steps_are_refused():
+    with pytest.raises(ValueError, match="both steps= and options"):
+        gk.minimize(rosenbrock, START, steps=1, options={"maxiter": 50})

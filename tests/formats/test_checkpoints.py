@@ -85,6 +85,8 @@ def test_a_mismatch_names_the_key_and_changes_nothing(path):
     before = targets["first"].weight.tolist(), gk.random.get_state()
     with pytest.raises(ValueError, match=r"(?s)\['second'\] does not fit.*weight"):
         gk.load(path, into=targets)
+    with pytest.raises(ValueError, match=r"holds the states \['random', 'first', 'second'\]; say which"):
+        gk.load(path, into=targets["first"])
     with pytest.raises(ValueError, match="has no 'third'"):
         gk.load(path, into={"first": targets["first"], "third": targets["second"]})
     assert (targets["first"].weight.tolist(), gk.random.get_state()) == before
@@ -94,6 +96,8 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     gk.save([1], path)
     with pytest.raises(TypeError, match="function at 'model/loss'"):
         gk.save({"model": {"loss": lambda: 0}}, path)
+    with pytest.raises(TypeError, match="cannot store the datetime64"):
+        gk.save(np.datetime64("2020-01-01", "ns"), path)
     with pytest.raises(TypeError, match=r"gk.save\(obj, path\)"):
         gk.save(path, {})
     with pytest.raises(FileNotFoundError, match="create its folder"):

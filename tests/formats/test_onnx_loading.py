@@ -1,7 +1,5 @@
 """Small models written out as text: forms that the generated cases lack, files, and errors."""
 
-import gzip
-
 import numpy as np
 import pytest
 
@@ -229,7 +227,7 @@ def test_an_error_names_the_node():
         model(np.array([3]))
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: b"", lambda data: b"text\n", gzip.compress])
+@pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: b"", lambda data: b"text\n"])
 def test_a_damaged_file(damage, tmp_path):
     (tmp_path / "model.onnx").write_bytes(damage(linear().SerializeToString()))
     with pytest.raises(ValueError, match="not an ONNX model"):
@@ -277,3 +275,9 @@ def test_the_backend_interface():
     np.testing.assert_array_equal(backend.run_node(node, [x, x])[0], x * x)
     with pytest.raises(ValueError, match="CUDA"):
         backend.prepare(linear(), "CUDA")
+
+
+def test_split_counts_the_outputs_that_are_left_out():
+    proto = parse("g (float[6] x) => (float[2] a, float[2] b) { a, b = Split <num_outputs = 3> (x) }")
+    proto.graph.node[0].output.append("")
+    assert [part.tolist() for part in gk.onnx.load(proto)(np.arange(6.0))] == [[0, 1], [2, 3]]

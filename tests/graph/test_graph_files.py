@@ -118,44 +118,6 @@ def test_a_session_with_its_graph(path):
         other.run("train", {"x": X + 200})
 
 
-def test_the_stored_file_of_version_1():
-    """It holds one step of total' = tanh(total * gain + x), with gain 0.5, pooled by the last step."""
-    unrolled = gk.load_graph(HERE / "version_1.gk").unroll(None)
-    total = np.zeros(3)
-    for row in X:
-        total = np.tanh(total * 0.5 + row)
-    close(unrolled.function(["x"], "last")(X), total)
-
-
-def test_many_operations_survive(path):
-    def function(x, index):
-        square = x.T @ x
-        gk.debug.check(x < 100, "too large")
-        loop = gk.scan(lambda total, row: (gk.tanh(total) + row, total), x[0], x)[1]
-        written = x.clone()
-        written[index] = 2.0
-        parts = [
-            gk.cond(x[0, 0] > 0, gk.sin, gk.cos, loop),
-            gk.checkpoint(gk.lgamma)(abs(x) + 1) + gk.digamma(abs(x) + 1),
-            gk.linalg.solve(square, x.T) * gk.linalg.det(square) + gk.linalg.cholesky(square).sum(),
-            gk.linalg.svd(x)[1] + gk.linalg.eigh(square)[0] + gk.linalg.pinv(x)[:, 0] + gk.linalg.qr(x)[1][0] ** 2,
-            gk.sort(x, axis=0).cumsum(axis=0).cumprod(axis=1) * written,
-            F.max_pool1d(F.conv1d(x.T[None], gk.ones((2, 3, 2)), padding=1), 2),
-            gk.concat([x[::2], x[index]]) * gk.full((5, 3), 2.0),
-        ]
-        return sum(part.sum() for part in parts)
-
-    def both(x, index):
-        return gk.value_and_grad(function)(x, index), gk.while_loop(lambda y: y < 9, lambda y: y * 2, abs(x[0, 0]))
-
-    index = np.array([1, -2])
-    gk.save_graph(both, path, X, index)
-    (value, slope), doubled = gk.vjp(lambda x: gk.load_graph(path)(x, index), X)[0]  # A transform runs it on NumPy.
-    (expected_value, expected_slope), expected_doubled = both(gk.tensor(X), index)
-    for found, expected in [(value, expected_value), (slope, expected_slope), (doubled, expected_doubled)]:
-        close(found, expected)
-
-
 def test_every_built_in_operation_is_stored_or_deliberately_not():
     left_out = {name for name in PRIMITIVES.keys() - OPERATIONS.keys() if not name.startswith("user_")}
     on_the_host = {"transfer", "pure_callback", "io_callback", ALL_REDUCE.name}
@@ -243,7 +205,7 @@ def test_bad_nodes_are_refused(path, nodes, message):
 
 
 def test_other_files_are_explained(path):
-    with pytest.raises(ValueError, match=r"version '2'.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
         crafted(path, version="2")
     gk.save({"w": gk.ones(2)}, path)
     with pytest.raises(ValueError, match=r"gk\.load"):
@@ -267,7 +229,7 @@ def test_inspect(path, tmp_path, capsys):
     model = nn.Linear(3, 2)
     gk.save_graph(model, path, X)
     assert all(part in inspect(path, "--nodes") for part in ["input: float32[6, 3]", "(8 values)", "= contract("])
-    assert "last: float32[3]" in inspect(HERE / "version_1.gk")
+    assert "last: float32[3]" in inspect(HERE.parent / "formats/stored/graph_1.gk")
     gk.save({"model": model, "epoch": 3}, path)
     assert "model/weight: float32[2, 3]\n" in inspect(path) and "no graph" in inspect(path, "--nodes")
     assert "uint8[" in inspect(next(Path(gk.__file__).parent.rglob("t10k-labels*.gz")))
@@ -276,3 +238,14 @@ def test_inspect(path, tmp_path, capsys):
     gk.onnx.save(model, X, path=path)
     assert "an ONNX model" in inspect(path, "--draw", tmp_path / "picture.dot")
     assert "float32[2, 3]" in (tmp_path / "picture.dot").read_text()
+
+
+def test_names_that_a_module_uses_get_an_underscore(path):
+    with graph.Graph() as built:
+        parts = [graph.variable(name, 1.0) for name in ("inputs.weight", "a", "a.b", "__deepcopy__", "graph")]
+        graph.name(sum(parts), "total")
+    gk.save_graph(built.function([], "total"), path)
+    loaded = copy.deepcopy(gk.load_graph(path))
+    assert set(loaded.state_dict()) == {"inputs_.weight", "a", "a_.b", "deepcopy__", "graph_"} and loaded() == 5
+    with pytest.raises(ValueError, match=r"holds a graph; read it with gk\.load_graph"):
+        gk.load(path)

@@ -363,3 +363,16 @@ def test_listings_and_pictures():
         graph.name(network["y"] + 1, '<b>"&amp;\\N\\')
     if (svg := network._repr_svg_()) is not None:
         assert "&lt;b&gt;&quot;&amp;amp;\\N\\" in svg and "float32[batch, 2]" in svg
+
+
+def test_what_is_fixed_in_time_must_be_a_placeholder():
+    with graph.Graph() as step:
+        x, gain = graph.placeholder("x", 3), graph.placeholder("gain", 3)
+        total = graph.state(0.0, 3)
+        graph.name(graph.over_time(graph.recur(total, total + x * gain))[-1], "last")
+    shapes = {name: tensor.shape for name, tensor in step.unroll(4, fixed=gain).placeholders.items()}
+    assert shapes == {"x": (4, 3), "gain": (3,)}
+    with pytest.raises(TypeError, match="only placeholders can be fixed"):
+        step.unroll(4, fixed=["last"])
+    with pytest.raises(TypeError, match="a function and example arguments"):
+        graph.listing(step, normal(3))

@@ -43,7 +43,7 @@ def looped(seed, together):
         optimizer.step(**{"weight": len(labels)} if together else {})
 
     for _ in range(3):
-        step(*map(distributed.shard, (INPUTS, LABELS)) if together else (INPUTS, LABELS))
+        step(*distributed.shard((INPUTS, LABELS)) if together else (INPUTS, LABELS))
         schedule.step()
     assert step.compile_count == 1
     return model.state_dict()

@@ -214,6 +214,8 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
         ({}, r"\['model'\] does not fit"),
         ({"data": (job.INPUTS[:9], job.LABELS[:9])}, "number of examples was 43"),
         ({"metrics": "accuracy"}, "measures"),
+        ({"seed": 5}, "seed was"),
+        ({"patience": 2}, "rule for the best epoch was None"),
     ]:
         with pytest.raises(ValueError, match=message):
             quick_fit(model, optimizer, checkpoint=path, **options)
@@ -257,6 +259,10 @@ def test_the_history_plots_itself(tmp_path):
         ({"metrics": ["f1"]}, "'f1'"),
         ({"monitor": "val_loss"}, "monitor='val_loss'"),
         ({"metrics": {"odd": F.cross_entropy}, "monitor": "odd"}, "which way"),
+        ({"data": (np.ma.masked_less(job.INPUTS, 0), job.LABELS)}, "no mask"),
+        ({"data": list(zip(*DATA))}, "pass a tuple"),
+        ({"min_delta": -1}, "min_delta=-1"),
+        ({"schedule_every": "step"}, "scheduler=None"),
         ({"checkpoint_every": 5}, "checkpoint=None"),
         ({"callbacks": [gk.Callback]}, "instance"),
         ({"scheduler": optim.lr_scheduler.StepLR(optim.SGD([gk.ones(1)]), 1)}, "this optimiser"),

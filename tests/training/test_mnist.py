@@ -147,3 +147,10 @@ def test_the_demo_learns_the_sample(capsys):
 def test_the_demo_passes_97_5_percent_on_the_full_set(reference_data, capsys):
     assert main(["demo", "--data", str(reference_data / "mnist"), "--epochs", "50"]) == 0
     assert float(re.search(r"Test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 97.5
+
+
+def test_standardizing_takes_one_size_and_is_done_once():
+    digits = gk.data.mnist_sample().standardized(784)
+    assert digits.test.images.shape == (1000, 784)
+    with pytest.raises(ValueError, match="standardized already"):
+        digits.standardized()

@@ -13,9 +13,11 @@ from gradkiln.array.operands import array_from
 from gradkiln.array.tensor import Tensor, assign, read, value_of, wrap
 from gradkiln.core.basics import cast
 from gradkiln.core.node import constant
-from gradkiln.formats.storage import PathLike, read_safetensors, write_safetensors
+from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_safetensors
+from gradkiln.nn.module import Module
 
 FORMAT_VERSION = 1
+GRAPH_VERSION_KEY = "gradkiln.graph_version"
 _VERSION, _STRUCTURE = "gradkiln.checkpoint_version", "gradkiln.checkpoint"
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -55,7 +57,7 @@ def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) ->
         return {"dict": [[_encode(key, path, {}), _encode(value[key], (*path, key), arrays)] for key in value]}
     if isinstance(value, list | tuple):
         return {type(value).__name__: [_encode(entry, (*path, index), arrays) for index, entry in enumerate(value)]}
-    plain = value.item() if isinstance(value, np.generic) else value
+    plain = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
     if not isinstance(plain, _PLAIN):
         raise TypeError(
             f"save: cannot store the {type(value).__name__}{f' at {place!r}' if path else ''}; pass tensors, arrays, "
@@ -108,14 +110,12 @@ def load(path: PathLike, into: Any = None) -> Any:
         raise TypeError(f"load: got {type(path).__name__} as the path; call it as gk.load(path, into=model)")
     name = os.fspath(path)
     arrays, metadata = read_safetensors("load", path)
+    if GRAPH_VERSION_KEY in metadata:
+        raise ValueError(f"load: {name} holds a graph; read it with gk.load_graph")
     if _VERSION not in metadata:
         loaded = {key: wrap(constant(array)) for key, array in arrays.items()}
-    elif metadata[_VERSION] != str(FORMAT_VERSION):
-        raise ValueError(
-            f"load: {name} has format version {metadata[_VERSION]:.20}, and this gradkiln reads version "
-            f"{FORMAT_VERSION}; upgrade gradkiln"
-        )
     else:
+        check_version("load", path, metadata[_VERSION], FORMAT_VERSION)
         try:
             loaded = _decode(json.loads(metadata[_STRUCTURE]), arrays)
         except (KeyError, RecursionError, TypeError, ValueError) as error:
@@ -137,6 +137,10 @@ def _tensor_accessors(tensor: Tensor) -> Accessors:
 
 def _pair_up(place: str, target: Any, saved: Any) -> Iterator[tuple[str, Accessors, Any]]:
     accessors = _tensor_accessors(target) if isinstance(target, Tensor) else _accessors(target)
+    if isinstance(target, Module) and isinstance(saved, dict):
+        nested = [key for key, entry in saved.items() if isinstance(entry, dict)]
+        if nested and not saved.keys() & target.state_dict().keys():
+            raise ValueError(f"{place} holds the states {nested!r:.200}; say which, as in into={{'model': model}}")
     if accessors is not None:
         yield place, accessors, saved
     elif isinstance(target, Mapping):

@@ -14,9 +14,10 @@ from gradkiln.array.scope import StreamPosition
 from gradkiln.array.tensor import Parameter, Tensor, read_in, value_of, wrap
 from gradkiln.core.node import PLACEHOLDER, Node
 from gradkiln.formats import graph_file_operations as read
-from gradkiln.formats.graph_file_nodes import Reader, Writer
+from gradkiln.formats.checkpoints import GRAPH_VERSION_KEY
+from gradkiln.formats.graph_file_nodes import MOST_NODES, Reader, Writer
 from gradkiln.formats.graph_file_operations import require
-from gradkiln.formats.storage import PathLike, read_safetensors, write_safetensors
+from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_safetensors
 from gradkiln.graph import marks
 from gradkiln.graph.function import Function, from_callable
 from gradkiln.graph.graph import Graph
@@ -24,7 +25,7 @@ from gradkiln.graph.plan import check_leaves
 from gradkiln.graph.session import Session
 
 FORMAT_VERSION = 1
-VERSION_KEY, GRAPH_KEY = "gradkiln.graph_version", "gradkiln.graph"
+VERSION_KEY, GRAPH_KEY = GRAPH_VERSION_KEY, "gradkiln.graph"
 _KINDS: dict[str, type[Tensor]] = {"stream": StreamPosition, "parameter": Parameter, "tensor": Tensor}
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -105,6 +106,7 @@ def _describe(subject: Graph | Function) -> tuple[dict[str, Any], dict[str, np.n
 
 def _rebuild(description: Any, arrays: Mapping[str, np.ndarray]) -> Graph | Function:
     require(type(description) is dict, "the description is not an object")
+    require(len(description["nodes"]) <= MOST_NODES, f"it has more than {MOST_NODES:,} nodes")
     graph = Graph()
     reader = Reader(graph, arrays)
     for value, kind, trained in read.sequence(read.record(reader.array, read.text, read.flag))(
@@ -139,7 +141,9 @@ def save_graph(subject: Any, path: PathLike, /, *example: Any, **keywords: Any) 
     followed by example arguments. A compiled function needs none once it has been called.
     """
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"save_graph: got {type(path).__name__} as the path; call it as gk.save_graph(subject, path)")
+        raise TypeError(
+            f"save_graph: got {type(path).__name__} as the path; call it as gk.save_graph(subject, path, *examples)"
+        )
     with eagerly():
         if isinstance(subject, Session):
             if (graph := subject.graph) is None:
@@ -175,11 +179,7 @@ def load_graph(path: PathLike) -> Any:
     arrays, metadata = read_safetensors("load_graph", path)
     if VERSION_KEY not in metadata:
         raise ValueError(f"load_graph: {name} holds arrays but no graph; read it with gk.load")
-    if metadata[VERSION_KEY] != str(FORMAT_VERSION):
-        raise ValueError(
-            f"load_graph: {name} has format version {metadata[VERSION_KEY]!r:.20}, and this gradkiln reads version "
-            f"{FORMAT_VERSION}; upgrade gradkiln"
-        )
+    check_version("load_graph", path, metadata[VERSION_KEY], FORMAT_VERSION)
     try:
         with eagerly():
             return _rebuild(json.loads(metadata[GRAPH_KEY]), arrays)

@@ -35,7 +35,7 @@ from gradkiln.primitives.indexing import CHECKED_INDEX, GATHER, SCATTER
 from gradkiln.primitives.movement import IOTA, RESHAPE
 
 MOST_NODES = 1_000_000
-"""In all bodies together, counting a body each time it is used."""
+"""In the file; and again in all bodies together, counting a body each time it is used."""
 DEEPEST = 32
 
 

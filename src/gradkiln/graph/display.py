@@ -43,10 +43,11 @@ def _graph_view(graph: Graph, nodes: list[Node], outputs: list[Node]) -> _View:
 def _view(function: str, subject: Any, example: tuple[Any, ...]) -> _View:
     if isinstance(subject, Body):
         return _body_view(subject)
-    if isinstance(subject, Graph):
+    if isinstance(subject, Graph) and not example:
         return _graph_view(subject, subject.nodes(), [])
     if callable(subject):
-        traced = subject if isinstance(subject, Function) else from_callable(function, subject, example, {})
+        is_traced = isinstance(subject, Function) and not example
+        traced = subject if is_traced else from_callable(function, subject, example, {})
         wiring = traced._wiring
         return _graph_view(wiring.graph, ordered(wiring.feeds + wiring.plan.order), wiring.roots[len(wiring.actions) :])
     tensors = tree.flatten(subject)[0]

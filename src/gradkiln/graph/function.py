@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from gradkiln.core.node import Node, apply_symbolic, describe_type, stop_gradien
 from gradkiln.core.shapes import Shape
 from gradkiln.graph import marks
 from gradkiln.graph.graph import Graph
+from gradkiln.graph.naming import StateNames, attach, positional_names
 from gradkiln.graph.plan import Plan
 from gradkiln.graph.sizes import Binder, Sizes, check_kind, fed_array, size_name, sizes_from
 from gradkiln.nn.module import Module
@@ -57,7 +58,7 @@ class _Wiring:
         if self.plan.missing:
             name = self.plan.missing[0].params["name"]
             raise ValueError(f"Function: the outputs need the placeholder {name!r}; add it to the inputs")
-        self.paths: list[list[str]] = []
+        self.paths: list[tuple[str, ...]] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Wiring:
         return self
@@ -80,30 +81,10 @@ class Function(Module):
             self._wiring = _Wiring(graph, feeds, outputs, actions)
             self._compiled = jit(_evaluate)
             for name, variable in zip(graph.variable_names(), graph.variables):
-                self._wiring.paths.append(self._place(name, variable))
-
-    def _place(self, name: str, variable: Tensor) -> list[str]:
-        """Keep a dotted name as nested modules, so that `state_dict` has the keys that the model had."""
-        *parents, last = path = name.split(".")
-        if len(path) > 32 or any(not part or part.startswith("_") or part in _RESERVED for part in path):
-            return self._place(f"variable_{len(self._wiring.paths)}", variable)
-        owner: Any = self
-        for part in parents:
-            if not hasattr(owner, part):
-                setattr(owner, part, Module())
-            owner = getattr(owner, part)
-            if not isinstance(owner, Module):
-                return self._place("_".join(path), variable)
-        if hasattr(owner, last):
-            return self._place(f"{name}_", variable)
-        (owner.register_parameter if isinstance(variable, Parameter) else owner.register_buffer)(last, variable)
-        return path
+                self._wiring.paths.append(attach(self, name, variable))
 
     def _variable(self, position: int) -> Tensor:
-        owner: Any = self
-        for part in self._wiring.paths[position]:
-            owner = getattr(owner, part)
-        return owner
+        return functools.reduce(getattr, self._wiring.paths[position], self)  # type: ignore[return-value]
 
     @property
     def graph(self) -> Graph:
@@ -150,9 +131,6 @@ class Function(Module):
         return ", ".join(map(str, self.inputs))
 
 
-_RESERVED = frozenset(dir(Function))
-
-
 def _evaluate(function: Function, *values: Tensor) -> Any:
     wiring = function._wiring
     feeds = {}
@@ -166,11 +144,7 @@ def _evaluate(function: Function, *values: Tensor) -> Any:
 
 def _input_names(function: Any, arguments: Arguments) -> list[str]:
     """The parameter's name for each run-time input, with the keys inside a nested one joined to it."""
-    try:
-        parameters = inspect.signature(function.forward if isinstance(function, Module) else function).parameters
-    except (TypeError, ValueError):
-        parameters = {}  # type: ignore[assignment]
-    declared = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    declared = positional_names(function)
     paths = (
         [(0, index) for index in range(len(arguments.leaves))]
         if arguments.structure is None
@@ -186,28 +160,6 @@ def _input_names(function: Any, arguments: Arguments) -> list[str]:
             name += "_"
         names.append(name)
     return names
-
-
-def _state_names(function: Any, arguments: Arguments, trace: Trace) -> dict[Tensor, str]:
-    """The keys that the tensors have in the modules that the function uses."""
-    candidates = [("model", function), ("model", getattr(function, "__self__", None))]
-    candidates += [(variable.name, variable.value) for variable in trace.variables]
-    candidates += [(f"argument{position}", leaf) for position, leaf in enumerate(arguments.leaves)]
-    used = {state.fetch() for state in trace.state}
-    names: dict[Tensor, tuple[str, str]] = {}
-    for prefix, value in candidates:
-        if isinstance(value, Module):
-            for key, tensor in (*value.named_parameters(), *value.named_buffers()):
-                if tensor in used:
-                    names.setdefault(tensor, (prefix, key))
-    several = len({prefix for prefix, _ in names.values()}) > 1
-    keys = {tensor: f"{prefix}.{key}" if several else key for tensor, (prefix, key) in names.items()}
-    held = [
-        *trace.attributes,
-        *[(state.owner, state.name, state.tensor) for state in trace.state if state.owner is not None],
-    ]
-    others = [(f"{type(owner).__name__.lower()}.{name.lstrip('_')}", value) for owner, name, value in held]
-    return {value: name for name, value in others + candidates if isinstance(value, Tensor)} | keys
 
 
 def _final_value(caller: str, trace: Trace, state: State) -> Node | None:
@@ -238,7 +190,7 @@ def from_callable(caller: str, function: Any, positional: tuple[Any, ...], keywo
             raise ValueError(
                 f"{caller}: the function changes an argument or its gradient; return the new value instead"
             )
-        names = _state_names(function, arguments, trace)
+        names = StateNames([function], [trace])
         needed = set(body.nodes)
         # A gradient that the call only leaves behind is no state.
         states = [state for state in trace.state if state.gradient_of is None or state.input in needed]
@@ -260,8 +212,8 @@ def from_callable(caller: str, function: Any, positional: tuple[Any, ...], keywo
             graph.names[name], graph.leaves[node] = node, None
         for state, copy in zip(states, copies):
             values[state.input] = graph.node(copy)
-            if state.fetch() in names:
-                graph.names.setdefault(names[state.fetch()], values[state.input])
+            if state.gradient_of is None and (name := names.of(state.tensor, "")):
+                graph.names.setdefault(name, values[state.input])
         binder = Binder(Sizes({}))
         for node in body.nodes:
             if node.value is not None:

@@ -260,7 +260,7 @@ class Graph(Scope):
         with eagerly():
             return self.with_variables(copy.deepcopy(self.variables, memo))
 
-    def unroll(self, *lengths: int | str | None, fixed: Iterable[str | Tensor] = ()) -> Graph:
+    def unroll(self, *lengths: int | str | None, fixed: Iterable[str | Tensor] | Tensor = ()) -> Graph:
         """The graph of a whole sequence, with one length for each `over_time`, and the same variables.
 
         A length may be a name or None, and is then that of the feed. Placeholders and named tensors below an
@@ -268,7 +268,10 @@ class Graph(Scope):
         """
         from gradkiln.graph.recurrence import unroll
 
-        return unroll(self, lengths, {self.node(key) for key in ([fixed] if isinstance(fixed, str) else fixed)})
+        nodes = {self.fed_node(key) for key in ([fixed] if isinstance(fixed, str | Tensor) else fixed)}
+        if not all(map(is_feed, nodes)):
+            raise TypeError(f"unroll: only placeholders can be fixed, and those are {list(self.placeholders)}")
+        return unroll(self, lengths, nodes)
 
     def function(self, inputs: Sequence[str | Tensor], outputs: Any) -> Function:
         """A module that computes `outputs` from these placeholders. It uses and changes the variables themselves."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.array import tree
 from gradkiln.array.autograd import enable_grad
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import zeros
@@ -31,7 +32,13 @@ def size() -> int:
 
 
 def shard(batch: Any) -> Any:
-    """This rank's rows of a batch that all ranks have. Where it does not divide evenly, the first get one more."""
+    """This rank's rows of a batch that all ranks have. Where it does not divide evenly, the first get one more.
+
+    A tuple or dict, such as (images, labels), gives the same with the rows of each entry.
+    """
+    if isinstance(batch, tuple | dict):
+        entries, structure = tree.flatten(batch, lambda entry: entry is not None and entry is not batch)
+        return structure.unflatten(map(shard, entries))
     if len(batch) < size():
         raise ValueError(f"shard: {len(batch)} rows cannot be split among {size()} ranks; drop or enlarge this batch")
     rows = world().share(np.arange(len(batch)))

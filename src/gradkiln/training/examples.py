@@ -11,6 +11,10 @@ from gradkiln.array.operands import array_from
 from gradkiln.array.tensor import Tensor
 
 
+def _is_plain_array(part: Any) -> bool:
+    return isinstance(part, Tensor | np.ndarray) and not np.ma.is_masked(part)
+
+
 @dataclass(frozen=True)
 class Examples:
     """Some `rows` of arrays that have one example in each row. The arrays are never copied, and may be mapped files."""
@@ -20,15 +24,13 @@ class Examples:
 
     @classmethod
     def of(cls, name: str, data: Any) -> Examples:
-        if not isinstance(data, tuple | list) or len(data) < 2:
+        is_pairs = isinstance(data, list) and all(type(part) is tuple for part in data)  # As a Dataset holds them.
+        if not isinstance(data, tuple | list) or len(data) < 2 or is_pairs:
             raise TypeError(
                 f"fit: got a {type(data).__name__} as {name}; pass a tuple (inputs, targets) of arrays or tensors that "
                 "hold all examples. To train from a loader of batches, write the loop around a gk.jit step"
             )
-        arrays = tuple(
-            np.asarray(part) if isinstance(part, Tensor | np.ndarray) else array_from(f"fit: {name}", part)
-            for part in data
-        )
+        arrays = tuple(np.asarray(part) if _is_plain_array(part) else array_from(f"fit: {name}", part) for part in data)
         shapes = [array.shape for array in arrays]
         if len({shape[:1] for shape in shapes}) > 1 or shapes[0][:1] in ((), (0,)):
             raise ValueError(f"fit: {name} has shapes {shapes}; each needs the same number of examples along axis 0")

@@ -16,31 +16,30 @@ class History(Mapping[str, list[float]]):
     """
 
     def __init__(self) -> None:
-        self.columns: dict[str, list[float]] = {}
+        self._columns: dict[str, list[float]] = {}
         self.best_epoch: int | None = None
         self.stopped: str | None = None
         self.step_seconds: float | None = None
 
     def __getitem__(self, name: str) -> list[float]:
-        if name not in self.columns:
-            raise KeyError(f"the history has no {name!r}; it has {list(self.columns)}")
-        return self.columns[name]
+        if name not in self._columns:
+            raise KeyError(f"the history has no {name!r}; it has {list(self._columns)}")
+        return self._columns[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.columns)
+        return iter(self._columns)
 
     def __len__(self) -> int:
-        return len(self.columns)
+        return len(self._columns)
 
     @property
     def epochs(self) -> int:
         """How many epochs have finished."""
-        return len(self.columns.get("loss", ()))
+        return len(self._columns.get("loss", ()))
 
-    def append(self, values: Mapping[str, float]) -> None:
-        """Add one epoch's values."""
+    def _append(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self.columns.setdefault(name, []).append(value)
+            self._columns.setdefault(name, []).append(value)
 
     def summary(self) -> str:
         """The last epoch's values on one line."""

@@ -97,7 +97,7 @@ def least_squares(
     covariance = _covariance(found.jac, None if absolute_sigma else 2 * found.cost, precision)
     return LeastSquaresFit(
         packing.unpack(found.x),
-        packing.unpack(np.sqrt(np.diagonal(covariance))),
+        packing.unpack(np.sqrt(np.diagonal(covariance)), frozen=gk.zeros_like),
         float(found.cost),
         bool(found.success),
         str(found.message),
@@ -113,7 +113,8 @@ def _finite(what: str, values: np.ndarray, point: np.ndarray) -> np.ndarray:
         row = np.argwhere(~np.isfinite(values))[0][0]
         raise ValueError(
             f"least_squares: NaN or infinity in row {row} of {what}, at {np.array2string(point, threshold=20)}; "
-            "check the data for gaps, start elsewhere or pass bounds=. gk.debug.check_numerics() finds the operation"
+            "leave gaps in the data out by indexing, as in (model - data)[~np.isnan(data)], start elsewhere or pass "
+            "bounds=. gk.debug.check_numerics() finds the operation"
         )
     return values
 

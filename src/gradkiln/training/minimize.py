@@ -138,6 +138,8 @@ def _optimize(
     scipy_name, curvature, takes_bounds = _SCIPY[key]
     if limits is not None and not takes_bounds:
         raise ValueError(f"{name}: method {method!r} takes no bounds; use 'l-bfgs', 'trust-constr', 'gd' or 'adam'")
+    if steps is not None and "maxiter" in (options or {}):
+        raise ValueError(f"{name}: got both steps= and options['maxiter'], which mean the same; pass one")
     options = {**({} if steps is None else {"maxiter": steps}), **(options or {})}
     return _with_scipy(packing, objective, scipy_name, curvature, limits, jit, tol=tol, options=options)
 

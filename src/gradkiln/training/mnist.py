@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import os
 import re
 import struct
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.formats.storage import PathLike
+from gradkiln.backends.c import cache
+from gradkiln.formats.storage import PathLike, read_file
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 _CHECKSUMS = {
@@ -39,22 +38,20 @@ class MNIST(NamedTuple):
     train: Digits
     test: Digits
 
-    def standardized(self, shape: tuple[int, ...] = (28, 28)) -> MNIST:
+    def standardized(self, shape: int | tuple[int, ...] = (28, 28)) -> MNIST:
         """Pixels as float32, scaled so that the training set's have mean 0 and variance 1; each image in `shape`."""
+        if self.train.images.dtype != np.uint8:
+            raise ValueError("standardized: these pixels are standardized already; call it on the set as it was read")
+        sizes = (shape,) if isinstance(shape, int) else shape
         counts, levels = np.histogram(self.train.images, 256, (0, 256))[0], np.arange(256)
         centred = levels - np.average(levels, weights=counts)
         table = (centred / (np.sqrt(np.average(centred**2, weights=counts)) or 1)).astype(np.float32)
-        return MNIST(*[Digits(table[images].reshape(len(images), *shape), labels) for images, labels in self])
+        return MNIST(*[Digits(table[images].reshape(len(images), *sizes), labels) for images, labels in self])
 
 
 def read_idx(path: PathLike) -> np.ndarray:
     """The array in an IDX file, gzipped or not, whatever its name says."""
-    name, content = os.fspath(path), Path(path).read_bytes()
-    try:
-        for _ in range(2):  # A browser may save a download that was compressed again on the way.
-            content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{name} is truncated or damaged ({error}); download it again") from None
+    name, content = f"read_idx: {os.fspath(path)}", read_file("read_idx", path)
     if len(content) >= 4 and (content[:2] != b"\0\0" or content[2] not in _IDX_TYPES):
         raise ValueError(f"{name} is not an IDX file: it starts with {content[:16]!r}; download it again")
     if len(content) < 4 or len(content) < (start := 4 + 4 * content[3]):
@@ -103,9 +100,7 @@ def _download(url: str) -> Path:
         import pooch
     except ImportError:
         raise ImportError("mnist: downloading needs pooch; pip install 'gradkiln[data]', or pass a folder") from None
-    import platformdirs
-
-    folder = Path(os.environ.get("GRADKILN_CACHE") or platformdirs.user_cache_dir("gradkiln"), "mnist")
+    folder = cache.folder() / "mnist"
     for name, checksum in _CHECKSUMS.items():
         address = f"{url.rstrip('/')}/{name}"
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkiln.array import tree
 from gradkiln.array.operands import is_weak, node_of
-from gradkiln.array.tensor import Tensor, read, wrap
+from gradkiln.array.tensor import Parameter, Tensor, read, wrap
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.context import context
 from gradkiln.core.devices import is_on_gpu
@@ -48,25 +48,34 @@ class Packing:
             )
         self.function = function
         leaves, self.structure = tree.flatten(x0, _is_numbers)
-        nodes = [_start(function, leaf) for leaf in leaves]
+        self.frozen = {
+            place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Parameter) and not leaf.requires_grad
+        }
+        nodes = [_start(function, leaf) for leaf in self._free(leaves)]
         if any(is_on_gpu(node.value) for node in nodes):
             raise ValueError(f"{function}: x0 is on 'cuda', but the solver runs on the CPU; pass x0.cpu()")
         self.types = [node.type for node in nodes]
         if not sum(node.value.size for node in nodes):
-            raise ValueError(f"{function}: x0 holds no numbers; pass the starting values of the parameters")
+            raise ValueError(f"{function}: x0 holds no numbers that may change; pass the parameters' starting values")
         self.start: np.ndarray = np.concatenate([node.value.ravel() for node in nodes])
-        for name, node in zip(tree.leaf_names(self.structure, "x0"), nodes):
+        for name, node in zip(self._free(tree.leaf_names(self.structure, "x0")), nodes):
             if not np.isfinite(node.value).all():
                 raise ValueError(f"{function}: {name} holds NaN or infinity; start from finite values")
 
-    def unpack(self, vector: Tensor | np.ndarray) -> Any:
-        """The parameters, nested and typed as the starting point is."""
+    def _free(self, entries: list[Any]) -> list[Any]:
+        """Of one entry for each leaf, those that the solver may change."""
+        return [entry for place, entry in enumerate(entries) if place not in self.frozen]
+
+    def unpack(self, vector: Tensor | np.ndarray, frozen: Callable[[Tensor], Tensor] = Tensor.detach) -> Any:
+        """The parameters, nested and typed as the starting point is. A frozen one goes through `frozen`."""
         whole = read(vector) if isinstance(vector, Tensor) else constant(np.array(vector))
         leaves, offset = [], 0
         for shape, dtype in self.types:
             size = math.prod(shape)
             leaves.append(wrap(cast(reshape(slice_axis(whole, 0, offset, size), shape), dtype)))
             offset += size
+        for place, leaf in self.frozen.items():
+            leaves.insert(place, frozen(leaf))
         return self.structure.unflatten(leaves)
 
     def bind(self, function: Callable[..., Any], args: Any) -> Callable[[Tensor], Any]:
@@ -97,7 +106,7 @@ class Packing:
     def _limit(self, bound: Any, absent: float) -> np.ndarray:
         try:
             uniform = bound is None or is_weak(bound)
-            parts = [bound] * len(self.types) if uniform else self.structure.flatten_up_to(bound)
+            parts = [bound] * len(self.types) if uniform else self._free(self.structure.flatten_up_to(bound))
             arrays = [np.broadcast_to(_filled(part, absent), shape) for part, (shape, _) in zip(parts, self.types)]
             return np.concatenate([array.ravel() for array in arrays])
         except ValueError as error:

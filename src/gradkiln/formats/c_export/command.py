@@ -158,20 +158,17 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("export: --stream is for KANN models; in other formats the state is an input and an output")
     if arguments.output and kind == "kann":
         raise ValueError("export: a KANN model's outputs have no names and are all kept; leave --output out")
-    try:
-        if kind == "kann":
-            model = load(path)
-            if model.pca is not None:
-                print("The input is this bundle's PCA matrix times the raw features; gk.kann.load(FILE).pca has it")
-            inputs = [
-                own._replace(shape=own.shape[1:]) if arguments.stream and own.shape[:1] == (dim.Dim("steps"),) else own
-                for own in model.inputs
-            ]
-        else:
-            model, inputs = (_open_onnx if kind == "onnx" else _open_graph)(path, arguments.output)
-        examples = _examples(inputs, arguments)
-        function = _Stream(model, list(examples.values())) if arguments.stream else model
-        options = {name: getattr(arguments, name) for name in ("name", "weights", "self_test", "target")}
-        print(export_c(lambda *named: function(*named[0].values()), examples, path=arguments.folder, **options))
-    except (IndexError, NotImplementedError, RuntimeError, TypeError) as error:  # These too are about the file.
-        raise ValueError(" ".join([str(error), *getattr(error, "__notes__", ())])) from None
+    if kind == "kann":
+        model = load(path)
+        if model.pca is not None:
+            print("The input is this bundle's PCA matrix times the raw features; gk.kann.load(FILE).pca has it")
+        inputs = [
+            own._replace(shape=own.shape[1:]) if arguments.stream and own.shape[:1] == (dim.Dim("steps"),) else own
+            for own in model.inputs
+        ]
+    else:
+        model, inputs = (_open_onnx if kind == "onnx" else _open_graph)(path, arguments.output)
+    examples = _examples(inputs, arguments)
+    function = _Stream(model, list(examples.values())) if arguments.stream else model
+    options = {name: getattr(arguments, name) for name in ("name", "weights", "self_test", "target")}
+    print(export_c(lambda *named: function(*named[0].values()), examples, path=arguments.folder, **options))

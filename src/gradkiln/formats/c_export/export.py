@@ -17,11 +17,11 @@ from gradkiln.core.node import describe_type
 from gradkiln.formats.c_export.capture import Call, capture
 from gradkiln.formats.c_export.header import header_text, init_prototype, prototype
 from gradkiln.formats.c_export.implementation import implementation_text
-from gradkiln.formats.c_export.library import Library
+from gradkiln.formats.c_export.library import STATE_VERSION, STATE_VERSION_KEY, Library
 from gradkiln.formats.c_export.narrowing import without_doubles
 from gradkiln.formats.c_export.self_test import record, self_test_text
 from gradkiln.formats.c_export.text import Names
-from gradkiln.formats.storage import PathLike, read_safetensors, write_atomically
+from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_atomically
 from gradkiln.staging.function import Compiled
 
 __all__ = ["TARGETS", "Export", "export_c"]
@@ -35,6 +35,8 @@ TARGETS = {
     "scalar": Target(8, 14),
 }
 """What the loops can be shaped for, besides "host". The C is right on any processor."""
+
+_MOST_CONSTANTS = 50_000_000  # About 750 MB of C.
 
 # An export's header would hide the one of the same name from a compiler that searches its folder.
 _SYSTEM_HEADERS = (
@@ -93,7 +95,8 @@ class Export:
     def _read(self, path: PathLike) -> dict[str, np.ndarray]:
         if os.path.isfile(path) and os.path.getsize(path) == self.state_bytes:
             return self._unpack(Path(path).read_bytes())
-        arrays = read_safetensors("load_state", path)[0]
+        arrays, metadata = read_safetensors("load_state", path)
+        check_version("load_state", path, metadata.get(STATE_VERSION_KEY, STATE_VERSION), STATE_VERSION)
         wanted = {own.name: describe_type(own.value.shape, own.value.dtype) for own in self._state}
         found = {name: describe_type(array.shape, array.dtype) for name, array in arrays.items()}
         if odd := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
@@ -103,7 +106,7 @@ class Export:
             )
         return arrays
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         files = [f"{file} ({file.stat().st_size:,} bytes)" if file.exists() else str(file) for file in self.files]
         memory = f"workspace: {self.workspace_bytes:,} bytes; state: {self.state_bytes:,} bytes"
         return "\n".join([*files, memory, *[f"{line};" for line in self.prototypes]])
@@ -122,8 +125,8 @@ def _calls(functions: Any, examples: tuple[Any, ...]) -> dict[str, Call]:
         function, *arguments = entry if isinstance(entry, tuple | list) and entry else (entry,)
         if not isinstance(name, str) or not callable(function) or isinstance(function, Tensor | type):
             raise TypeError(
-                f"export_c: got {type(function).__name__} as the function {name!r}; pass a function or a module, "
-                "and name it with a string"
+                f"export_c: got {type(function).__name__} as the function {name!r}; pass a function or a module "
+                "(for a graph, its `function(inputs, outputs)`), and name it with a string"
             )
         if isinstance(function, Compiled):
             positional, keywords = (arguments, {}) if arguments else function.example_arguments()
@@ -174,6 +177,10 @@ def export_c(
     originals = {variable: variable.value for own in functions for variable in own.inputs}
     prefix = Names(_SYSTEM_HEADERS).new(name, "model")
     library = Library(prefix, without_doubles(functions), state, processor, weights == "file")
+    if not library.separate_weights and (count := sum(array.size for array in library.constants)) > _MOST_CONSTANTS:
+        raise ValueError(
+            f'export_c: got {count:,} weights, and a C file may hold {_MOST_CONSTANTS:,}; pass weights="file"'
+        )
     contents = {
         f"{prefix}.c": implementation_text(library, name).encode(),
         f"{prefix}.h": header_text(library, name).encode(),

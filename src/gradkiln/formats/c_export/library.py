@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from gradkiln.formats.c_export.text import Names
 
 WORD = 8
 """The alignment that the caller's structures need, and the room for one pointer or failure record."""
+
+STATE_VERSION_KEY, STATE_VERSION = "gradkiln.state_version", 1
 
 _OWN_SYMBOLS = ("init", "state", "state_header", "weights", "workspace", "error_message", "self_test")
 _OWN_PARAMETERS = ("state", "weights", "workspace", "table", "arguments", "status")
@@ -104,7 +107,7 @@ class Library:
     def _gather_constants(self) -> None:
         """Equal arrays are stored once. State that starts as zeros is not stored."""
         arrays = {buffer: buffer.value for entry in self.entries for buffer in entry.table.constants}
-        arrays |= {own: own.value for own in self.state if any(own.value.tobytes())}  # type: ignore[misc]
+        arrays |= {own: own.value for own in self.state if own.value.tobytes().strip(b"\0")}  # type: ignore[misc]
         numbers: dict[tuple[np.dtype, bytes], int] = {}
         self.constants: list[np.ndarray] = []
         self.constant_of: dict[object, int] = {}
@@ -133,7 +136,8 @@ class Library:
 
     def state_header(self) -> bytes:
         """What goes in front of the state's bytes to make them a safetensors file."""
-        entries, start = {}, 0
+        entries: dict[str, Any] = {"__metadata__": {STATE_VERSION_KEY: str(STATE_VERSION)}}
+        start = 0
         for own in self.state:
             dtype, end = own.value.dtype, start + own.value.nbytes
             kind = "BOOL" if dtype.kind == "b" else f"{_SAFETENSORS_KINDS[dtype.kind]}{8 * dtype.itemsize}"

@@ -20,7 +20,7 @@ from gradkiln.core.shapes import Shape, as_shape
 from gradkiln.formats.kann.evaluation import Evaluation, Values, timed_feeds
 from gradkiln.formats.kann.records import MOST_ELEMENTS, ROLES, Layout, Record, parse
 from gradkiln.formats.kann.wrappers import Wrapper, unwrap
-from gradkiln.formats.storage import PathLike, write_atomically
+from gradkiln.formats.storage import PathLike, read_raw, write_atomically
 from gradkiln.graph.function import Input, example_inputs
 from gradkiln.nn.module import Module
 
@@ -264,11 +264,7 @@ def _unpacked(outputs: list[Tensor]) -> Any:
 
 def load(path: PathLike) -> Model:
     """Read a model of KANN or rspamd: plain, gzipped, zstd-compressed, or in rspamd's RNM1 bundle."""
-    name = os.fspath(path)
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise type(error)(f"kann.load: cannot read {name}: {error.strerror}") from None
+    name, content = os.fspath(path), read_raw("kann.load", path)
     try:
         plain, wrapper = unwrap(content)
         with eagerly():

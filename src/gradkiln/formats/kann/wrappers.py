@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import gzip
 import importlib
-import io
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-LARGEST = 1 << 28
-"""Bytes after decompression."""
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+from gradkiln.formats.storage import gunzip, is_gzipped, read_stream
+
+_ZSTD = b"\x28\xb5\x2f\xfd"
 
 
 def _extra(name: str) -> Any:
@@ -23,31 +21,25 @@ def _extra(name: str) -> Any:
         raise ImportError(f"kann: rspamd's packed models need {name}; run pip install 'gradkiln[rspamd]'") from None
 
 
-def _limited(stream: Any) -> bytes:
-    parts = bytearray()
-    while chunk := stream.read(1 << 20):
-        parts += chunk
-        if len(parts) > LARGEST:
-            raise ValueError(f"it unpacks to more than {LARGEST >> 20} MiB; unpack it first if that is right")
-    return bytes(parts)
-
-
 def _unzstd(content: bytes) -> bytes:
     zstandard = _extra("zstandard")
     try:
-        size = len(_limited(zstandard.ZstdDecompressor().stream_reader(content)))
+        size = len(read_stream(zstandard.ZstdDecompressor().stream_reader(content)))
         # A stream that is cut short just ends; this second way notices, and now its size is known to be bearable.
         return zstandard.ZstdDecompressor().decompress(content, max_output_size=size + 1) if size else b""
     except (MemoryError, zstandard.ZstdError) as error:
         raise ValueError(f"its zstd frame is damaged ({error})") from None
 
 
-def _is_bundle(content: bytes) -> bool:
-    return bool(content) and (0x80 < content[0] <= 0x8F or content[0] == 0xDE) and b"RNM1" in content
+def _is_map(start: bytes) -> bool:
+    """Whether this starts a MessagePack map whose first key is a short string."""
+    keys = start[3:] if start.startswith(b"\xde") else start[1:] if b"\x81" <= start[:1] <= b"\x8f" else b""
+    return b"\xa1" <= keys[:1] <= b"\xbf" or keys.startswith(b"\xc4")
 
 
-def is_packed(content: bytes) -> bool:
-    return content.startswith((_GZIP, _ZSTD)) or _is_bundle(content)
+def may_be_packed(start: bytes) -> bool:
+    """Whether a file with these first bytes is of one of rspamd's kinds."""
+    return start.startswith(_ZSTD) or _is_map(start)
 
 
 @dataclass(frozen=True)
@@ -80,12 +72,9 @@ def unwrap(content: bytes) -> tuple[bytes, Wrapper]:
     """The plain file inside, and how it was packed. Raises ValueError with the reason."""
     if content.startswith(_ZSTD):
         return _unzstd(content), Wrapper("zstd")
-    if content.startswith(_GZIP):
-        try:
-            return _limited(gzip.GzipFile(fileobj=io.BytesIO(content))), Wrapper("gzip")
-        except (EOFError, OSError, zlib.error) as error:
-            raise ValueError(f"its gzip stream is damaged ({error})") from None
-    if not _is_bundle(content):
+    if is_gzipped(content):
+        return gunzip(content), Wrapper("gzip")
+    if not _is_map(content[:4]):
         return content, Wrapper()
     msgpack = _extra("msgpack")
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -20,8 +21,12 @@ from gradkiln.core.node import Node, constant, stop_gradient
 from gradkiln.formats.onnx.graph import Graph, Reader
 from gradkiln.formats.onnx.operators.table import EXPANDED, OPERATORS
 from gradkiln.formats.onnx.values import UnsupportedError, dtype_of
-from gradkiln.formats.storage import PathLike
+from gradkiln.formats.storage import PathLike, read_file
+from gradkiln.graph.naming import attach
 from gradkiln.nn.module import Module
+
+_LARGEST_FILE = 2 << 30  # That of a protocol buffer.
+_MOST_NODES = 1_000_000
 
 
 class Port(NamedTuple):
@@ -77,6 +82,8 @@ class OnnxModule(Module):
     def __init__(self, model: onnx.ModelProto, trainable: Collection[str] | None = None) -> None:
         super().__init__()
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        if len(model.graph.node) > _MOST_NODES:
+            raise ValueError(f"onnx.load: the model has {len(model.graph.node):,} nodes; the limit is {_MOST_NODES:,}")
         reader = Reader(model.opset_import)
         graph = self._graph = Graph(model.graph, reader)
         tables = {step.outputs[0] for step in graph.steps if step.kind == "ai.onnx.ml.ZipMap"}
@@ -118,22 +125,7 @@ class OnnxModule(Module):
             trains = is_weight and name not in fixed if trainable is None else name in trainable
             if trains or is_weight:
                 tensor = wrap(constant(constants.pop(name)))
-                self._weights[name] = self._attach(name, Parameter(tensor) if trains else tensor), array.dtype
-
-    def _attach(self, name: str, tensor: Tensor) -> tuple[str, ...]:
-        """Put `a.b.weight` where a module's own would be. A part that is taken gets an underscore."""
-        owner: Module = self
-        path = [part or "_" for part in name.split(".")]
-        for depth in range(len(path)):
-            is_last = depth == len(path) - 1
-            while hasattr(owner, path[depth]) and (is_last or type(getattr(owner, path[depth])) is not Module):
-                path[depth] += "_"
-            if not is_last:
-                if not hasattr(owner, path[depth]):
-                    owner.add_module(path[depth], Module())
-                owner = getattr(owner, path[depth])
-        (owner.register_parameter if isinstance(tensor, Parameter) else owner.register_buffer)(path[-1], tensor)  # type: ignore[arg-type]
-        return tuple(path)
+                self._weights[name] = attach(self, name, Parameter(tensor) if trains else tensor), array.dtype
 
     def _weight(self, name: str) -> Tensor:
         return functools.reduce(getattr, self._weights[name][0], self)  # type: ignore[return-value]
@@ -170,8 +162,7 @@ class OnnxModule(Module):
 
     def operator_counts(self) -> dict[str, int]:
         """How many nodes of each operator the model has."""
-        kinds = [step.kind for step in self._graph.all_steps()]
-        return {kind: kinds.count(kind) for kind in sorted(set(kinds))}
+        return dict(sorted(Counter(step.kind for step in self._graph.all_steps()).items()))
 
     def __repr__(self) -> str:
         return f"OnnxModule(({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))}))"
@@ -196,13 +187,11 @@ def _conforming(port: Port, value: Any) -> Node:
 def _read(path: PathLike) -> onnx.ModelProto:
     name = os.fspath(path)
     try:
-        model = onnx.load(name, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise type(error)(f"onnx.load: cannot read {name}: {error.strerror}") from None
+        model = onnx.ModelProto.FromString(read_file("onnx.load", name, _LARGEST_FILE))
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
-        raise ValueError(f"onnx.load: {name} is cut short, compressed or not an ONNX model; pass a plain .onnx file")
+        raise ValueError(f"onnx.load: {name} is cut short or not an ONNX model; pass a whole .onnx file")
     try:
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(name)))
     except (onnx.checker.ValidationError, OSError, ValueError) as error:

@@ -122,8 +122,9 @@ def split(
     x: Tensor, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Tensor, ...]:
     if split is None:
-        length = (x.shape[axis] + outputs - 1) // outputs
-        split = [length] * (outputs - 1) + [x.shape[axis] - length * (outputs - 1)]
+        count = num_outputs or outputs
+        length = (x.shape[axis] + count - 1) // count
+        split = [length] * (count - 1) + [x.shape[axis] - length * (count - 1)]
     return tuple(_pieces(x, axis, split))
 
 

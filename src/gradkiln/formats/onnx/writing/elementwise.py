@@ -54,7 +54,7 @@ def wide_type(node: Node, dtype: DType) -> DType:
         raise UnsupportedError(f"{name} of uint64")
     if dtype == float64 and name in _FLOAT32_ONLY:
         raise UnsupportedError(f"{name} of float64, for which ONNX Runtime has no kernel")
-    return dtype if dtype in (float32, float64, highest, int32) else int64
+    return dtype if dtype in (float32, float64, int32) else int64
 
 
 @rule(*_DIRECT)

@@ -20,7 +20,7 @@ from gradkiln.formats.onnx.module import OnnxModule
 from gradkiln.formats.onnx.values import UnsupportedError
 from gradkiln.formats.onnx.writing.writer import OPSET, Model, Writer, described, needed_nodes
 from gradkiln.formats.storage import PathLike, write_atomically
-from gradkiln.nn.module import Module
+from gradkiln.graph.naming import StateNames
 from gradkiln.staging.arguments import Arguments, is_opaque
 from gradkiln.staging.trace import Trace, trace_call
 
@@ -79,18 +79,9 @@ def _trace(function: Callable[..., Any], arguments: Arguments) -> Trace:
     return trace
 
 
-def _weight_names(modules: list[Module]) -> dict[int, str]:
-    """By each tensor's identity, its name in the first module that has it."""
-    names: dict[int, str] = {}
-    for module in modules:
-        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-            names.setdefault(id(tensor), name)
-    return names
-
-
 def save(
     function: Callable[..., Any],
-    *example_args: Any,
+    *example_arguments: Any,
     path: PathLike,
     dynamic_batch: bool = False,
     dynamic_axes: Axes | None = None,
@@ -104,7 +95,7 @@ def save(
     `{"tokens": {0: "batch", 1: "time"}}`, decides that for the inputs it names.
     """
     with eagerly():
-        leaves, structure = tree.flatten(example_args, is_opaque)
+        leaves, structure = tree.flatten(example_arguments, is_opaque)
         plain = [leaf.detach() if type(leaf) in (Tensor, Parameter) else leaf for leaf in leaves]
         arguments = Arguments(structure.unflatten(plain), {})
         ports = (function.inputs, function.outputs) if isinstance(function, OnnxModule) else ((), ())
@@ -114,23 +105,20 @@ def save(
         outputs = _names("output", output_names, ports[1], len(trace.returned.results))
         if len({*inputs, *outputs}) != len(inputs) + len(outputs):
             raise ValueError(f"onnx.save: the inputs {inputs} and outputs {outputs} must all have different names")
-        owners = [function, getattr(function, "__self__", None), *leaves, *[entry[0] for entry in trace.attributes]]
-        weights = _weight_names([owner for owner in owners if isinstance(owner, Module)])
-        model = Model([*inputs, *outputs, *weights.values()])
+        names = StateNames([function], [trace])
+        weights = [names.of(state.tensor, "weight") for state in trace.state]
+        model = Model([*inputs, *outputs, *weights])
         model.axes = axes
         content = _serialized(_graph(model, trace, weights, inputs, outputs))
     write_atomically("onnx.save", path, content)
 
 
-def _graph(
-    model: Model, trace: Trace, weights: dict[int, str], inputs: list[str], outputs: list[str]
-) -> onnx.GraphProto:
+def _graph(model: Model, trace: Trace, weights: list[str], inputs: list[str], outputs: list[str]) -> onnx.GraphProto:
     arrays: dict[str, np.ndarray] = {}
     operands: list[Any] = list(inputs)
-    for state in trace.state:
-        name = weights.get(id(state.tensor))
-        if name is None or name in (*inputs, *outputs) or name in arrays:
-            name = model.fresh(name or "weight")
+    for state, name in zip(trace.state, weights):
+        if name in (*inputs, *outputs) or name in arrays:
+            name = model.fresh(name)
         arrays[name] = value_of("onnx.save", state.tensor)
         operands.append(name)
     body = Body(trace.body.inputs, trace.body.outputs[: len(outputs)], trace.body.effects)

@@ -1,4 +1,4 @@
-"""What the arguments, results and state of a traced function are called in Python."""
+"""What the arguments, results and state of a traced function are called: in exported C, graph files and ONNX."""
 
 from __future__ import annotations
 
@@ -11,27 +11,31 @@ from gradkiln.array import tree
 from gradkiln.array.random import Generator
 from gradkiln.array.scope import attributes
 from gradkiln.array.stateful import Stateful
-from gradkiln.array.tensor import Tensor
+from gradkiln.array.tensor import Parameter, Tensor
 from gradkiln.nn.module import Module
 from gradkiln.optim.lr_scheduler import LRScheduler
 from gradkiln.optim.optimizer import Optimizer
 from gradkiln.staging.arguments import is_opaque
 from gradkiln.staging.trace import Trace
 
+_DEEPEST = 32
+
 
 def _dotted(root: str, path: Sequence[Any]) -> str:
     return ".".join(map(str, [root, *path] if root else path))
 
 
-def argument_names(function: Callable[..., Any], examples: tuple[Any, ...]) -> list[str]:
-    """A name for each leaf of the arguments. A dict that goes to `*arguments` has its keys alone."""
+def positional_names(function: Callable[..., Any]) -> list[str]:
     try:
         parameters = inspect.signature(function.forward if isinstance(function, Module) else function).parameters
-        roots = [
-            name for name, own in parameters.items() if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)
-        ]
     except ValueError:  # Some built-in functions have no signature.
-        roots = []
+        return []
+    return [name for name, own in parameters.items() if own.kind <= own.POSITIONAL_OR_KEYWORD]
+
+
+def argument_names(function: Callable[..., Any], examples: tuple[Any, ...]) -> list[str]:
+    """A name for each leaf of the arguments. A dict that goes to `*arguments` has its keys alone."""
+    roots = positional_names(function)
     names = []
     for position, example in enumerate(examples):
         unnamed = "" if isinstance(example, dict) else "input" if len(examples) == 1 else f"input{position}"
@@ -110,8 +114,29 @@ class StateNames:
             for key, value in state.items():
                 self._names.setdefault(id(value), _dotted(name, [self.of(parameter), key]))
 
-    def of(self, tensor: Tensor) -> str:
-        return self._names.get(id(tensor), "tensor")
+    def of(self, tensor: Tensor, default: str = "tensor") -> str:
+        return self._names.get(id(tensor), default)
 
     def of_attribute(self, owner: Any, name: str, index: int | None) -> str:
         return _dotted(self._names.get(id(owner), ""), [name] if index is None else [name, index])
+
+
+def attach(module: Module, name: str, tensor: Tensor) -> tuple[str, ...]:
+    """Put `a.b.weight` where a module's own would be, and give that path. A part that is taken gets an underscore."""
+    # The name comes from a file: it must not nest without end, or spell a special method.
+    path = [part.replace(".", "_") or "_" for part in name.split(".", _DEEPEST)]
+    owner = module
+    for depth, part in enumerate(path):
+        is_last = depth == len(path) - 1
+        part = part.lstrip("_") or "_" if part.startswith("__") else part
+        while hasattr(type(owner), part) or (
+            part in vars(owner) and (is_last or type(vars(owner)[part]) is not Module)
+        ):
+            part += "_"
+        path[depth] = part
+        if not is_last:
+            if part not in vars(owner):
+                owner.add_module(part, Module())
+            owner = getattr(owner, part)
+    (owner.register_parameter if isinstance(tensor, Parameter) else owner.register_buffer)(path[-1], tensor)  # type: ignore[arg-type]
+    return tuple(path)

@@ -1,0 +1,299 @@
+"""One run of `fit`: its epochs and steps, early stopping, and its checkpoint."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from gradkiln.array import random
+from gradkiln.formats.checkpoints import restore, states_of
+from gradkiln.formats.storage import PathLike, check_version
+from gradkiln.nn import Module
+from gradkiln.optim import Optimizer
+from gradkiln.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from gradkiln.training.examples import Examples
+from gradkiln.training.history import Callback, History
+from gradkiln.training.team import Team
+
+FORMAT_VERSION = 1
+"""Of what a checkpoint holds under each key."""
+
+
+def _say_stop(answers: list[Any]) -> bool:
+    """Only a bool counts, as a lambda returns whatever its one call gave."""
+    return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+
+
+@contextmanager
+def _in_mode(model: Module, training: bool) -> Iterator[None]:
+    """A model that is training already keeps the layers that its user has put in eval mode."""
+    before = [(module, module.training) for module in model.modules()]
+    if not (training and model.training):
+        model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training
+
+
+@contextmanager
+def _deferring_interrupts(interrupt: threading.Event) -> Iterator[None]:
+    """The first Ctrl-C only sets `interrupt`, so that no update is left half done. A second one acts as usual."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def note(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        interrupt.set()
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@dataclass
+class Watch:
+    """Early stopping. `sign` makes lower better."""
+
+    monitor: str
+    sign: int
+    min_delta: float
+    patience: int | None
+
+    @property
+    def rule(self) -> dict[str, Any] | None:
+        """What decides whose weights are kept. Under another rule, those in a checkpoint are the wrong epoch's."""
+        mode = "min" if self.sign > 0 else "max"
+        return None if self.patience is None else {"monitor": self.monitor, "mode": mode, "min_delta": self.min_delta}
+
+    def best_epoch(self, history: History) -> int | None:
+        best, found = math.inf, None
+        for epoch, value in enumerate(history.get(self.monitor, ()), 1):
+            if self.sign * value < best - self.min_delta:
+                best, found = self.sign * value, epoch
+        return found
+
+    def is_exhausted(self, history: History) -> bool:
+        return self.patience is not None and history.epochs - (self.best_epoch(history) or 0) >= self.patience
+
+
+@dataclass
+class _Place:
+    """How far a run has come. With the history, this is what a checkpoint needs beyond the objects' own state."""
+
+    examples: int
+    seed: int
+    steps: int = 0
+    position: int = 0  # Examples done in this epoch,
+    totals: list[float] = field(default_factory=list)  # and the sum of each measure over them.
+    best_weights: Mapping[str, Any] | None = None
+
+
+@dataclass
+class Run:
+    model: Module
+    optimizer: Optimizer
+    team: Team
+    names: list[str]
+    columns: list[str]  # Those names, and the same for the held-out examples.
+    step: Callable[..., Any]
+    evaluate: Callable[..., Any]
+    training: Examples
+    held_out: Examples | None
+    batch_size: int
+    epoch_length: int
+    shuffle: bool
+    watch: Watch
+    scheduler: LRScheduler | None
+    schedule_every: str
+    callbacks: Sequence[Any]
+    checkpoint: PathLike | None
+    checkpoint_every: int | None
+
+    def __post_init__(self) -> None:
+        self.history = History()
+        self.interrupt = threading.Event()
+        self.durations: deque[float] = deque(maxlen=1000)
+        self.step_hooks = [callback.on_step for callback in self.callbacks if isinstance(callback, Callback)]
+        self.trained: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        self.trained |= {} if self.scheduler is None else {"scheduler": self.scheduler}
+        kept = [callback for callback in self.callbacks if hasattr(callback, "load_state_dict")]
+        self.objects = {**self.trained, "random": self.team, "callbacks": kept}
+
+    def __call__(self, epochs: int, seed: int | None, progress: bool) -> History:
+        self.begin(seed)
+        if progress and self.place.steps:
+            print(f"resuming from {self.checkpoint} after {self.place.steps} steps", flush=True)
+        with _in_mode(self.model, training=True), _deferring_interrupts(self.interrupt):
+            self.train(epochs, progress)
+        return self.history
+
+    def begin(self, seed: int | None) -> None:
+        if self.checkpoint is not None and self.team.exists(self.checkpoint):
+            self.resume(self.checkpoint, seed)
+        else:
+            self.team.synchronize(self.trained)
+            seed = int(random.integers(2**63)) if seed is None else int(seed)
+            self.place = _Place(len(self.training), self.team.broadcast(seed))
+            self.team.part_streams()
+        if (sizes := set(self.team.gather(len(self.training)))) != {len(self.training)}:
+            raise ValueError(f"fit: the ranks have {sorted(sizes)} examples; give all the whole data, which fit shards")
+        self.record()  # A path that cannot be written is found now, not after an epoch.
+
+    def resume(self, path: PathLike, seed: int | None) -> None:
+        saved, name = self.team.load(path), os.fspath(path)
+        remedy = "remove it, or name another file, to start afresh"
+        if not isinstance(saved, dict) or "fit_version" not in saved:
+            raise ValueError(f"fit: {name} exists, but is not a checkpoint of fit; {remedy}")
+        check_version("fit", path, saved["fit_version"], FORMAT_VERSION)
+        place = _Place(**saved["place"])
+        for what, found, own in [
+            ("number of examples", place.examples, len(self.training)),
+            ("measures", saved["measures"], self.columns),
+            ("seed", place.seed, place.seed if seed is None else seed),
+            ("rule for the best epoch", saved["early_stopping"], self.watch.rule),
+            ("use of a scheduler", "scheduler" in saved, self.scheduler is not None),
+        ]:
+            if found != own:
+                raise ValueError(f"fit: {name} is from a run whose {what} was {found}, and now it is {own}; {remedy}")
+        restore(f"fit: {name}", self.objects, saved)
+        self.place, self.history._columns = place, saved["history"]
+
+    def keep(self) -> None:
+        """Make this the state to go back to: after a NaN and, if there is a checkpoint, after a crash."""
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and not np.isfinite(parameter.numpy()).all():
+                self.give_up(f"the parameter {name} is NaN or infinite")
+        self.record()
+
+    def record(self) -> None:
+        self.sound = (self.place.steps, states_of(self.trained))
+        if self.checkpoint is not None:
+            own: dict[str, Any] = {
+                "place": vars(self.place),
+                "history": self.history._columns,
+                "measures": self.columns,
+            }
+            own |= {"early_stopping": self.watch.rule, "fit_version": FORMAT_VERSION}
+            self.team.save({**self.objects, **own}, self.checkpoint)
+
+    def give_up(self, symptom: str) -> None:
+        step, states = self.sound
+        restore("fit", self.trained, states)
+        self.optimizer.zero_grad()
+        raise FloatingPointError(
+            f"fit: {symptom} at step {self.place.steps}, in epoch {self.history.epochs + 1}, so the model is back as "
+            f"it was after step {step}. Check the data for NaN, lower the learning rate (now {self.optimizer.lr:g}), "
+            "or pass clip_norm; under gk.debug.check_numerics() the operation is named"
+        )
+
+    def train(self, epochs: int, progress: bool) -> None:
+        history, place = self.history, self.place
+        per_epoch = -(-self.epoch_length // self.batch_size)
+        done = min(history.epochs * per_epoch + place.position // self.batch_size, epochs * per_epoch)
+        pause = 0.1 if sys.stderr.isatty() else 10  # A log keeps every redrawn bar.
+        with tqdm(total=epochs * per_epoch, initial=done, unit="step", mininterval=pause, disable=not progress) as bar:
+            while history.epochs < epochs and history.stopped is None:
+                if self.watch.is_exhausted(history):
+                    history.stopped = "patience"
+                    break
+                history.stopped = self.run_steps(bar)
+                if place.position >= self.epoch_length:
+                    history.stopped = self.end_epoch() or history.stopped
+                    if progress:
+                        bar.write(f"epoch {history.epochs}/{epochs}  {history.summary()}")
+                        sys.stdout.flush()
+                self.keep()
+        history.best_epoch = self.watch.best_epoch(history)
+        history.step_seconds = statistics.median(self.durations) if self.durations else None
+        if progress and history.stopped:
+            print(f"stopped by {history.stopped} after {place.steps} steps")
+        if place.best_weights is not None and self.watch.patience is not None and history.stopped != "interrupt":
+            self.model.load_state_dict(place.best_weights)
+            if progress:
+                print(f"restored the weights of epoch {history.best_epoch}")
+        self.team.synchronize(self.model)  # Running statistics differ from rank to rank.
+
+    def run_steps(self, bar: Any) -> str | None:
+        """Go on to the end of the epoch, or until there is a reason to stop, which is returned."""
+        place, team = self.place, self.team
+        order = self.training.shuffled(place.seed, self.history.epochs) if self.shuffle else self.training.rows
+        wish = None
+        while place.position < self.epoch_length:
+            rows = order[place.position : min(place.position + self.batch_size, self.epoch_length)]
+            own = team.share(rows)
+            batch = self.training.batch(own if len(own) else rows)  # With no share, a rank takes part at weight 0.
+            started = time.perf_counter()
+            *values, notice = self.step(float(len(own)), float(wish is not None), *batch).tolist()
+            self.durations.append(time.perf_counter() - started)
+            place.steps += 1
+            if not math.isfinite(values[0]):
+                self.give_up(f"the loss is {'NaN' if math.isnan(values[0]) else 'infinite'}")
+            place.position += len(rows)
+            totals = place.totals or [0.0] * len(values)
+            place.totals = [total + value * len(rows) for total, value in zip(totals, values)]
+            if self.scheduler is not None and self.schedule_every == "step":
+                self.scheduler.step()
+            if bar.update():
+                bar.set_postfix_str(f"loss {place.totals[0] / place.position:.4g}", refresh=False)
+            if _say_stop([hook(place.steps, dict(zip(self.names, values))) for hook in self.step_hooks]):
+                wish = "callback"
+            wish = "interrupt" if self.interrupt.is_set() else wish
+            # Ranks must stop at the same step, so there a wish travels with the next step's gradients.
+            if notice or (wish and team.size == 1):
+                break
+            if (
+                self.checkpoint_every
+                and place.steps % self.checkpoint_every == 0
+                and place.position < self.epoch_length
+            ):
+                self.keep()
+        return self.agreed(wish)
+
+    def agreed(self, wish: str | None) -> str | None:
+        return next(filter(None, self.team.gather(wish)), None)
+
+    def end_epoch(self) -> str | None:
+        history, place = self.history, self.place
+        values = {name: total / place.position for name, total in zip(self.names, place.totals)}
+        history._append({**values, **self.validate(), "lr": self.optimizer.lr})
+        place.position, place.totals = 0, []
+        history.best_epoch = self.watch.best_epoch(history)
+        if self.watch.patience is not None and history.best_epoch == history.epochs:
+            place.best_weights = self.model.state_dict()
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(history[self.watch.monitor][-1])
+        elif self.scheduler is not None and self.schedule_every == "epoch":
+            self.scheduler.step()
+        answers = [getattr(callback, "on_epoch", callback)(history) for callback in self.callbacks]
+        return self.agreed("interrupt" if self.interrupt.is_set() else "callback" if _say_stop(answers) else None)
+
+    def validate(self) -> dict[str, float]:
+        if self.held_out is None:
+            return {}
+        self.team.synchronize(self.model)
+        rows, totals = self.team.share(self.held_out.rows), np.zeros(len(self.names))
+        with _in_mode(self.model, training=False):
+            for start in range(0, len(rows), self.batch_size):
+                own = rows[start : start + self.batch_size]
+                totals += self.evaluate(*self.held_out.batch(own)).numpy() * len(own)
+        means = np.sum(self.team.gather(totals), axis=0) / len(self.held_out)
+        return {f"val_{name}": float(mean) for name, mean in zip(self.names, means)}
