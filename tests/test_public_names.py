@@ -52,7 +52,8 @@ def public_objects(module=gk):
         inherited = {member for base in class_.__mro__[1:] if base in classes.values() for member in dir(base)}
         inherited |= INTERNAL.get(name, set())
         own = {member for base in class_.__mro__ if is_ours(base) for member in vars(base)}
-        found |= {f"{name}.{member}": getattr(class_, member) for member in own - inherited if member[0] != "_"}
+        members = [member for member in own - inherited if member[0] != "_" and hasattr(class_, member)]
+        found |= {f"{name}.{member}": getattr(class_, member) for member in members}
     return found
 
 

@@ -5,7 +5,7 @@ import importlib.util as _importlib_util
 import typing as _typing
 
 from gradkiln.array import namespace as _namespace
-from gradkiln.array.advice import missing_name as _missing_name
+from gradkiln.array.advice import missing_in as _missing_in
 from gradkiln.array.autograd import enable_grad, is_grad_enabled, no_grad
 from gradkiln.array.namespace import *  # noqa: F403
 from gradkiln.array.tensor import Tensor
@@ -143,7 +143,7 @@ if _launcher.has_other_ranks():
 
 def _import_on_first_use(name: str) -> object:
     if name not in _LAZY:
-        raise _missing_name(name)
+        _missing_in(__name__)(name)
     home = _LAZY[name]
     value = getattr(_importlib.import_module(home), name) if home else _importlib.import_module(f"gradkiln.{name}")
     globals()[name] = value

@@ -78,9 +78,8 @@ def _kann(model: Any, every_node: bool) -> Iterator[str]:
     def line(number: int) -> str:
         record, shape = nodes[number]
         operands = f"({', '.join(map(str, record.operands))})" if record.operands else ""
-        notes = [f"label {record.label}"] * bool(record.label) + [f"carried to {record.state}"] * (
-            record.state is not None
-        )
+        notes = [f"label {record.label}"] if record.label else []
+        notes += [] if record.state is None else [f"carried to {record.state}"]
         return ", ".join([f"node {number}: {describe_type(shape, gk.float32)} = {record.kind}{operands}", *notes])
 
     yield f"a KANN model of {len(nodes)} nodes; shapes are for one step and a batch of one"
@@ -89,8 +88,10 @@ def _kann(model: Any, every_node: bool) -> Iterator[str]:
     yield from _section("pivots", map(line, model.pivots))
     yield from _weights(model)
     yield from _tally(collections.Counter(record.kind for record, _ in nodes if record.operands))
-    yield from [f"{len(model.trailer):,} bytes follow the model"] * bool(model.trailer)
-    yield from _section("nodes", map(line, range(len(nodes) * every_node)))
+    if model.trailer:
+        yield f"{len(model.trailer):,} bytes follow the model"
+    if every_node:
+        yield from _section("nodes", map(line, range(len(nodes))))
 
 
 def _onnx(model: Any) -> Iterator[str]:

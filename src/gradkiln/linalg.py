@@ -1,5 +1,8 @@
 """Differentiable linear algebra on stacks of matrices: the array API standard's extension, and a little more."""
 
+from typing import TYPE_CHECKING
+
+from gradkiln.array.advice import missing_in
 from gradkiln.array.linalg.decompositions import cholesky, eigh, eigvalsh, matrix_rank, pinv, qr, svd, svdvals
 from gradkiln.array.linalg.elements import cross, diagonal, outer, trace
 from gradkiln.array.linalg.norms import matrix_norm, norm, vector_norm
@@ -34,3 +37,7 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

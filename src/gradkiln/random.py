@@ -1,5 +1,8 @@
 """Random numbers under NumPy's generator names, with the same stream eagerly and compiled."""
 
+from typing import TYPE_CHECKING
+
+from gradkiln.array.advice import missing_in
 from gradkiln.array.random import (
     Generator,
     bernoulli,
@@ -37,3 +40,7 @@ __all__ = [
     "standard_normal",
     "uniform",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

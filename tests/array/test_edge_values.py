@@ -9,6 +9,7 @@ import gradkiln as gk
 
 INF, NAN, LOG2 = math.inf, math.nan, math.log(2)
 WIDE = np.array([-200, 0, 200], np.float32)
+UNSIGNED = np.array([2**63, 0, 2**63 - 2, 5], np.uint64)
 WITH_NAN = np.array([1, NAN, 3], np.float32)
 
 
@@ -77,6 +78,19 @@ CASES = {
     "integer division by zero": (lambda x: x[0] // x[1], np.array([5, 0], np.int32), 0),
     "integer division overflow": (lambda x: x[0] // x[1], np.array([-(2**31), -1], np.int32), -(2**31)),
     "comparison outside the type": (lambda x: (x == -100) | (x > 300), np.array([156, 255], np.uint8), [False, False]),
+    "comparison just outside int64": (lambda x: gk.stack([x == 2**63, x < 2**63]), np.int64(2**63 - 1), [False, True]),
+    "comparison of int64 and uint64": (
+        lambda x: gk.stack([x == UNSIGNED, x < UNSIGNED, x > UNSIGNED]),
+        [2**63 - 1, -1, 2**63 - 1, 5],
+        [[False, False, False, True], [True, True, False, False], [False, False, True, False]],
+    ),
+    "fmod at its zeros": (slope(lambda x: gk.fmod(x, 2.0)), [0.0, 2, -4, -1], [1, 1, 1, 1]),
+    "interpolating beside infinity": (lambda x: gk.interp(x, [0, 1, 2], [0, INF, 3]), [0.0, 1, 2], [0, INF, 3]),
+    "a shift for each axis": (
+        lambda by: gk.roll(np.arange(6).reshape(2, 3), by, (0, 1)),
+        [1, 2],
+        [[4, 5, 3], [1, 2, 0]],
+    ),
     "NaN in relu": (gk.relu, WITH_NAN, [1, NAN, 3]),
     "NaN in max": (gk.max, WITH_NAN, NAN),
     "NaN in argmax": (gk.argmax, WITH_NAN, 1),
@@ -123,3 +137,10 @@ def test_run_time_floats_stay_weak(staged):
 def test_an_index_out_of_range_raises(staged):
     with pytest.raises(IndexError, match="index 3 is out of range"):
         staged(lambda x, i: x[i])(gk.tensor([10, 20, 30]), gk.tensor([3]))
+
+
+def test_no_floating_point_mode_leaks_out():
+    tiny, scale = 1e-300, 1e-10
+    matrix = np.full((256, 256), 1e-20, np.float32)  # Large enough for threads, with subnormal products.
+    assert gk.jit(lambda x: gk.tanh(x @ x))(matrix)[0, 0].item() == pytest.approx(256e-40, rel=1e-4, abs=0)
+    assert tiny * scale == 1e-310

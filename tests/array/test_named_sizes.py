@@ -45,3 +45,8 @@ def test_a_named_size_behaves_as_its_value(expression):
         x = np.random.default_rng(size).normal(size=(size, 3))
         (found,) = bind_sizes(body, {"n": size}).evaluate([x])
         np.testing.assert_allclose(found, function(gk.tensor(x)).numpy(), rtol=1e-12, strict=True)
+
+
+def test_an_unknown_size_is_never_stretched_from_one():
+    with gk.graph.Graph(), pytest.raises(ValueError, match="do not broadcast"):
+        gk.graph.placeholder("b", (None,)) * gk.tensor([1.0, 2, 3, 4])

@@ -19,6 +19,11 @@ VIEWS = {
     "diagonal": lambda x: x.diagonal(),
     "split": lambda x: gk.split(x, 2)[1],
     "detach": lambda x: x.detach(),
+    "real": lambda x: x.real,
+    "narrow": lambda x: x.narrow(1, 1, 2),
+    "data of a view": lambda x: x[0].data,
+    "view of the data of a view": lambda x: x.T.data[0],
+    "Flatten": lambda x: gk.nn.Flatten()(x),
 }
 COPIES = {
     "clone": lambda x: x.clone(),
@@ -34,6 +39,11 @@ COPIES = {
     "at.set": lambda x: gk.zeros_like(x).at[...].set(x),
     "full": lambda x: gk.full(x.shape, x),
     "array index": lambda x: x[[0, 1]],
+    "no padding, in PyTorch's order": lambda x: gk.nn.functional.pad(x, (0, 0)),
+    "no pooling": lambda x: gk.nn.functional.adaptive_avg_pool1d(x, 3),
+    "all steps": lambda x: gk.nn.functional.pool_over_time(x, "stack"),
+    "a branch": lambda x: gk.cond(True, lambda x: x, gk.sin, x),
+    "vmap": gk.vmap(lambda row: row),
 }
 
 
@@ -118,6 +128,14 @@ def test_parameters_are_updated_through_data_and_under_no_grad(staged):
         p -= 1
 
 
+def test_data_is_no_way_around_a_snapshot():
+    layer = gk.nn.Linear(1, 1)
+    with pytest.raises(RuntimeError, match="load_state_dict"):
+        layer.state_dict()["bias"].data.copy_(gk.ones(1))
+    layer.bias.data.data.fill_(3)
+    assert layer.bias.tolist() == [3]
+
+
 def test_a_saved_value_survives_being_overwritten(staged):
     w = gk.ones((2, 2), requires_grad=True)
 
@@ -171,10 +189,16 @@ def test_copy_false_shares_memory_both_ways(convert):
     array = np.zeros(2)
     x = convert(array, copy=False)
     snapshots = [x.clone(), gk.tensor(x), gk.zeros(2, gk.float64).copy_(x), gk.reshape(x, 2, copy=True)]
+    loaded, assigned = gk.nn.Linear(2, 2, dtype=gk.float64), gk.ones(2, gk.float64)
+    loaded.load_state_dict({"bias": x}, strict=False)
+    assigned.data = x
+    snapshots += [gk.nn.Parameter(x), loaded.bias, assigned]
     array[0] = 1
     x[1] = 2
     assert x.tolist() == array.tolist() == [1, 2]
-    assert [snapshot.tolist() for snapshot in snapshots] == [[0, 0]] * 4
+    assert [snapshot.tolist() for snapshot in snapshots] == [[0, 0]] * 7
+    with pytest.raises(ValueError, match="another shape or type"):
+        x.data = gk.ones(())
 
 
 def test_copy_false_refuses_what_needs_a_copy():

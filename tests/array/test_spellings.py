@@ -39,6 +39,27 @@ SHARED_WITH_PYTORCH = [
     "x.clone().addcmul_(x, x, value=0.5).addcdiv_(x, x + 1).lerp_(x, 0.25)",
     "x.clone().copy_(x[0, 0]).masked_fill_(x > 1, 0)",
     "x.clone().fill_(3) + x.clone().zero_()",
+    "x.topk(2).values",
+    "x.topk(2, dim=1, largest=False).indices",
+    "library.topk(x, 1, 0)[1]",
+    "x.new_zeros(2, 3) + x.new_ones((3,)) + x.new_full((2, 1), 0.1) + x.new_tensor([0.1])",
+    "x.long().new_empty(0, 2)",
+    "x.scatter(2, x.argsort(2)[:1, :, :2], -x)",
+    "x.clone().scatter_(1, x[:, :1].long(), 7.0).scatter_(0, x[:1].long(), value=0.1)",
+    "x.scatter_add(-1, x.long(), x * x)",
+    "x.index_select(1, library.tensor([2, 2, 0])).index_select(0, library.tensor(1))",
+    "x.narrow(2, -3, 2)",
+    "x.unflatten(2, (-1, 2)).movedim(0, 2)",
+    "x.flip(0, 2).flip((1,)).tile(2, 1)",
+    "x.roll(shifts=1, dims=2)",
+    "library.triu(x, diagonal=1) + x.tril(diagonal=-1) + x.clone().tril_()",
+    "library.linspace(0, 1, steps=5)",
+    "x.var(dim=1, unbiased=True) + x.std(1, unbiased=False)",
+    "x.where(x > 1, -x).clamp_min(-0.5).clamp_max_(1.5)",
+    "x.add(x, alpha=2).sub(1, alpha=3).lerp(x, 0.25).addcmul(x, x).addcdiv(x, x + 1, value=2)",
+    "x[0].mv(x[0, 0]).outer(x[1, 1]).diag()",
+    "x.byte()",
+    "library.tensor(len(x[:0].chunk(2)) + x.nelement() + x.is_cuda)",
     "library.cat([x, x], dim=1)",
     "library.stack([x, x], dim=-1)",
 ]
@@ -62,9 +83,11 @@ def test_pytorch_spelling_gives_pytorchs_result(expression):
         ("gk.min(x, dim=1)", "min_with_index"),
         ("x.std(dim=1)", "correction=1"),
         ("x.repeat(2, 1, 1)", "gk.tile"),
-        ("x.split(2)", "gk.split"),
+        ("gk.max(x, gk.tensor(0))", r"gk.maximum\(x, y\)"),
+        ("x.masked_fill(x, 0)", "compare it"),
+        ("x.to(gk.int8, dtype=gk.int16)", "at most one"),
+        ("x.to('cpu', non_blocking=True)", r"Tensor.to\(\)"),
         ("gk.split(x, 2, dim=0)", "number_of_sections"),
-        ("x.sort()", "gk.sort"),
         ("x.view(gk.int64)", "astype"),
         ("x.sum(axis=0, dim=0)", "give one"),
         ("x.sum(out=x)", "out= is not supported"),
@@ -73,6 +96,70 @@ def test_pytorch_spelling_gives_pytorchs_result(expression):
 def test_an_ambiguous_call_gives_the_translation(expression, translation):
     with pytest.raises(TypeError, match=translation):
         eval(expression, {"x": gk.tensor(VALUES), "gk": gk})
+
+
+@pytest.mark.parametrize(
+    ("expression", "advice"),
+    [
+        ("x.split", "gk.split"),
+        ("x.sort", "gk.sort"),
+        ("x.median", "mean of the middle two"),
+        ("x.unsqueeze_", r"x = x.unsqueeze\(0\)"),
+        ("gk.gather", "a method"),
+        ("gk.random.randn", "gk.random.normal"),
+        ("gk.linalg.lstsq", "pinv"),
+        ("gk.nn.Tanh().register_forward_hook", "no hooks"),
+        ("gk.nn.InstanceNorm2d", "GroupNorm"),
+        ("gk.nn.functional.interpolate", "repeat_interleave"),
+        ("gk.optim.LBFGS", "gk.minimize"),
+        ("gk.optim.lr_scheduler.OneCycleLR", "LambdaLR"),
+        ("gk.nn.Linnear", "'gradkiln.nn' has no attribute 'Linnear'$"),
+    ],
+)
+def test_a_missing_name_gives_advice(expression, advice):
+    with pytest.raises(AttributeError, match=advice):
+        eval(expression, {"x": gk.tensor(VALUES), "gk": gk})
+
+
+def test_advice_hides_no_attribute_of_a_module():
+    model = gk.nn.Module()
+    model.add_module("half", gk.nn.Linear(1, 1))
+    assert list(model.state_dict()) == ["half.weight", "half.bias"] and model.half.in_features == 1
+
+
+@pytest.mark.parametrize(
+    ("expression", "error"),
+    [
+        ("x[:1].gather(2, x.long())", ValueError),
+        ("x.scatter(2, x.long(), x[:1])", ValueError),
+        ("x.narrow(1, 2, 2)", IndexError),
+        ("x.unflatten(2, (3, 1))", ValueError),
+        ("x.topk(5)", ValueError),
+    ],
+)
+def test_what_pytorch_refuses_is_refused(expression, error):
+    with pytest.raises(error, match=r"gather|scatter|narrow|unflatten|topk"):
+        eval(expression, {"x": gk.tensor(VALUES)})
+
+
+def test_drawing_in_place():
+    weight = gk.nn.Parameter(gk.zeros(10_000, gk.float64))
+    assert weight.data.normal_(3, 2).dtype == gk.float64
+    np.testing.assert_allclose([weight.mean().item(), weight.std().item()], [3, 2], atol=0.08)
+    with gk.no_grad():
+        weight.uniform_(-1, 0)
+    assert -1 <= weight.min() < -0.99 < -0.01 < weight.max() < 0 and weight.is_leaf and weight.requires_grad
+    assert gk.zeros(10_000).bernoulli_(0.2).mean().item() == pytest.approx(0.2, abs=0.02)
+    with pytest.raises(RuntimeError, match="no_grad"):
+        weight.normal_()
+
+
+def test_lists_lose_no_digits_to_the_default_type():
+    x, tenths = gk.zeros(2, gk.float64), [0.1, 0.1]
+    results = x + tenths, gk.where(x > 0, x, tenths), gk.stack([x, tenths])[1]
+    assert [result.tolist() for result in results] == [tenths] * 3
+    assert gk.tensor([tenths, np.array(tenths)]).tolist() == [tenths] * 2
+    assert x.clone().add_([1, 2], alpha=2).tolist() == [2, 4]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +201,8 @@ def test_numpy_code_takes_tensors(expression):
         ("gk.tensor([1.0])", "float32"),
         ("gk.tensor([1])", "int64"),
         ("gk.tensor(np.ones(1))", "float64"),
+        ("gk.tensor([np.float32(1), 2.0])", "float32"),
+        ("gk.tensor([1.0, np.float64(2)])", "float64"),
         ("gk.linspace(0, 1, 3)", "float32"),
         ("gk.arange(3.0)", "float32"),
         ("gk.fromfunction(lambda i: i, (2,))", "float32"),
@@ -149,6 +238,10 @@ def test_numpy_ufuncs_keep_derivatives_or_refuse(staged):
     assert (slope.tolist(), slope.dtype) == ([1], gk.float32)
     with pytest.raises(TypeError, match="logaddexp2: NumPy would lose this tensor's derivative"):
         staged(gk.grad(lambda x: np.logaddexp2(x, 1)))(gk.ones(()))
+    weight = gk.ones(1, requires_grad=True)
+    assert np.clip(weight, 0, 2).requires_grad
+    with gk.no_grad():
+        assert np.logaddexp2(weight, 1).tolist() == [2]
     with pytest.raises(TypeError, match="cannot write into a tensor"):
         np.add.at(gk.ones(2), [0], 1)
 

@@ -97,6 +97,14 @@ def test_pooling_geometry_is_pytorch_s():
                 assert_allclose(getattr(F, name)(x, size, stride, padding, *last), expected, strict=True)
 
 
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_padding_and_cropping_together_are_pytorch_s(mode):
+    torch = pytest.importorskip("torch")
+    x = np.arange(20.0).reshape(1, 4, 5)
+    for widths in [(-1, 2, 0, 0), (2, -2, 1, 1), (0, 3, -1, -1), (3, 0, 2, -1)]:
+        assert_array_equal(F.pad(x, widths, mode), torch.nn.functional.pad(torch.tensor(x), widths, mode))
+
+
 def test_arguments_and_defaults_are_pytorch_s():
     """Ours come in PyTorch's order, and a positional one never lands on an argument that we lack."""
     torch = pytest.importorskip("torch")
@@ -109,8 +117,6 @@ def test_arguments_and_defaults_are_pytorch_s():
             if any(argument.kind is argument.VAR_POSITIONAL for argument in theirs.values()):
                 continue
             for position, argument in enumerate(inspect.signature(getattr(module, name)).parameters.values()):
-                if (name, argument.name) == ("AvgPool1d", "divisor_override"):
-                    continue
                 assert argument.kind is argument.KEYWORD_ONLY or list(theirs)[position] == argument.name, name
                 default = theirs[argument.name].default
                 assert argument.default == default or argument.default == getattr(default, "__name__", name), name
@@ -224,6 +230,7 @@ MISTAKES = [
     (lambda: nn.TransformerEncoderLayer(2, 1, 2)(ones(3, 2), ones(2, 3)), ValueError, r"attn_mask.*\(3, 3\)"),
     (lambda: F.scaled_dot_product_attention(*[ones(2, 2)] * 3, ones(2, 2, dtype=int)), TypeError, "pass bools"),
     (lambda: F.cross_entropy(ones(2, 3), [0, 3]), IndexError, "cross_entropy: label 3.*3 classes"),
+    (lambda: F.cross_entropy(ones(2, 3), [0, 1], ignore_index=1.5), TypeError, "ignore_index=1.5"),
     (lambda: F.cross_entropy(ones(2, 3), ones(2)), TypeError, "integer class indices"),
     (lambda: F.cross_entropy(ones(2, 3), [[0], [1]]), ValueError, r"of shape \(2,\)"),
     (lambda: F.cross_entropy(ones(2, 3), [0, 1], ones(2)), ValueError, "each of 3 classes"),

@@ -59,6 +59,14 @@ RECORDS = [
         [Bad(call(uniform(3), dim=0), TypeError, "gk.argsort"), Bad(call(uniform()), ValueError, "sort: axis -1")],
         SORT_EDGES,
     ),
+    Record(
+        "topk",
+        gk.topk,
+        lambda x, k, axis=-1, largest=True: [order(x, axis, largest).take(range(k), axis) for order in (sort, argsort)],
+        [call(uniform(7), 3), call(uniform(2, 5, 3), 2, axis=1, largest=False)],
+        [Bad(call(uniform(3), 4), ValueError, "topk: got k=4")],
+        [call(TIES, 4), call(SMALL_INTEGERS, 0)],
+    ),
     Record("argsort", gk.argsort, argsort, SORT_SAMPLES, edges=SORT_EDGES),
     Record(
         "searchsorted",

@@ -1,8 +1,11 @@
-"""What to say when someone asks `gradkiln` for a name that another library has."""
+"""What to say when someone asks for a name that another library has. Each key lists names that share an answer."""
 
 from __future__ import annotations
 
-_INSTEAD = {
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+_TOP_LEVEL = {
     "fft complex64 complex128": "complex numbers and FFT are out of scope; use NumPy's or SciPy's",
     "float16 bfloat16 half": "there is no half precision; use gk.float32",
     "float": "use gk.float32",
@@ -25,10 +28,110 @@ _INSTEAD = {
     "device": 'a device is the string "cpu" or "cuda"',
     "utils": "there is no data loader; slice arrays, or use gk.fit",
     "norm": "use gk.linalg.norm",
-    "mm bmm": "use gk.matmul, or @",
+    "mm mv bmm": "use gk.matmul, or @",
+    "bernoulli": "use gk.random.bernoulli(p)",
+    "set_grad_enabled": "use gk.no_grad() or gk.enable_grad()",
+    "unique": "use gk.unique_values or gk.unique_counts",
+    "inverse det": "see gk.linalg",
+    "chunk gather index_select masked_fill narrow numel repeat_interleave scatter scatter_add unbind unflatten lerp "
+    "clone eq ne lt le gt ge mul div sub neg": "it is a method of tensors",
+}
+_TENSOR = {
+    "split": "PyTorch's takes the sections' sizes and NumPy's their number or boundaries; write "
+    "gk.split(x, number_of_sections, axis=) or gk.split(x, [boundary, ...], axis=)",
+    "sort": "NumPy's works in place and PyTorch's also gives positions; write gk.sort(x) and gk.argsort(x)",
+    "median": "use gk.median(x), which takes the mean of the middle two where PyTorch takes the lower",
+    "equal": "use gk.array_equal(x, y) for one answer, or x == y for each element",
+    "unique": "use gk.unique_values(x) or gk.unique_counts(x)",
+    "half bfloat16": "there is no half precision; use x.float()",
+    "type": "read x.dtype, and convert with x.to(dtype)",
+    "new": "use x.new_zeros(shape) or x.new_tensor(data)",
+    "fill": "use x.fill_(value)",
+    "masked_select": "use x[mask]",
+    "index_add index_add_ index_put index_put_": "use x.at[index].add(values), or x[index] = values",
+    "index_fill index_fill_ index_copy index_copy_ fill_diagonal_": "assign, as in x[:, index] = value",
+    "squeeze_ unsqueeze_ t_ transpose_ resize_": "a write in place keeps the shape; assign, as in x = x.unsqueeze(0)",
+    "multinomial": "use gk.random.choice(len(x), p=x), for probabilities that sum to 1",
+    "bernoulli": "use gk.random.bernoulli(x)",
+    "random_": "use x.copy_(gk.random.integers(low, high, size=x.shape))",
+    "inverse det": "see gk.linalg",
+    "stride strides is_contiguous data_ptr": "no operation depends on the layout in memory; x.numpy() shows it",
+    "element_size": "use x.itemsize",
+    "pin_memory share_memory_": "it is not needed; leave it out",
+    "grad_fn": "x.requires_grad tells whether it has a derivative",
+    "register_hook": "call x.retain_grad() to read a gradient, or use gk.custom_vjp to change one",
+}
+_COMPOSE = "it is not built in; compose it from tensor operations"
+_RESIZE = "for whole factors use x.repeat_interleave(factor, dim) along each axis, or a transposed convolution"
+_ADVICE = {
+    "gradkiln": _TOP_LEVEL,
+    "Tensor": _TENSOR,
+    "Module": {
+        "half bfloat16": "there is no half precision; use model.float()",
+        "compile": "put @gk.jit on the whole training step",
+        "register_forward_hook register_forward_pre_hook register_full_backward_hook": "there are no hooks; return "
+        "the value from forward, or use gk.debug.callback",
+    },
+    "gradkiln.random": {
+        "rand": "use gk.random.random(size=shape)",
+        "randn": "use gk.random.normal(size=shape)",
+        "randint": "use gk.random.integers(low, high, size=shape)",
+        "RandomState": "use gk.random.default_rng(seed)",
+        "key PRNGKey split": "there are no keys; call gk.random.seed(n) once, and every draw is new",
+    },
+    "gradkiln.linalg": {
+        "eig eigvals": "there are no complex numbers; for a symmetric matrix use eigh or eigvalsh",
+        "lstsq": "use gk.linalg.pinv(a) @ b",
+    },
+    "gradkiln.nn": {
+        "Conv3d MaxPool3d AvgPool3d BatchNorm3d Bilinear SELU Mish GLU Transformer TransformerDecoder "
+        "TransformerDecoderLayer": _COMPOSE,
+        "Upsample": _RESIZE,
+        "ReLU6 Hardtanh": "use x.clamp(low, high) in forward",
+        "InstanceNorm1d InstanceNorm2d": "use nn.GroupNorm(channels, channels)",
+        "ZeroPad2d ReflectionPad2d": "use nn.functional.pad in forward",
+        "LazyLinear LazyConv2d": "give the input's size to the ordinary layer",
+        "ParameterDict": "assign the parameters as attributes, or use nn.ParameterList",
+        "DataParallel parallel": "see gk.distributed",
+    },
+    "gradkiln.nn.functional": {
+        "conv3d max_pool3d avg_pool3d selu mish glu": _COMPOSE,
+        "interpolate": _RESIZE,
+        "relu6 hardtanh": "use x.clamp(low, high)",
+        "instance_norm": "use group_norm(x, x.shape[1])",
+        "cosine_similarity": "use gk.vecdot(normalize(a, dim=-1), normalize(b, dim=-1))",
+    },
+    "gradkiln.optim": {
+        "Adagrad Adadelta Adamax NAdam RAdam": "subclass optim.Optimizer, and define init_state and update",
+        "LBFGS": "use gk.minimize",
+    },
+    "gradkiln.optim.lr_scheduler": {
+        "OneCycleLR CyclicLR CosineAnnealingWarmRestarts PolynomialLR": "give the curve to LambdaLR, or join "
+        "schedules with SequentialLR",
+    },
 }
 
 
-def missing_name(name: str) -> AttributeError:
-    advice = [text for spellings, text in _INSTEAD.items() if name in spellings.split()]
-    return AttributeError(": ".join([f"module 'gradkiln' has no attribute {name!r}", *advice]))
+def missing_in(module: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`."""
+
+    def refuse(name: str) -> NoReturn:
+        advice = [text for names, text in _ADVICE[module].items() if name in names.split()]
+        raise AttributeError(": ".join([f"module {module!r} has no attribute {name!r}", *advice]))
+
+    return refuse
+
+
+class _Missing:
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __get__(self, instance: Any, owner: type | None = None) -> NoReturn:
+        raise AttributeError(self.message)
+
+
+def explain_missing(kind: type) -> None:
+    """Give a class's missing attributes their advice. A `__getattr__` would slow down every other attribute."""
+    for names, text in _ADVICE[kind.__name__].items():
+        for name in names.split():
+            setattr(kind, name, _Missing(f"{kind.__name__} has no attribute {name!r}: {text}"))

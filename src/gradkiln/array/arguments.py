@@ -15,10 +15,10 @@ _SPELLINGS = {"dim": "axis", "dims": "axis", "keepdim": "keepdims"}
 
 
 def accepts_dim(
-    function: Callable[..., Result], ambiguity: Callable[[dict[str, Any]], str | None] | None = None
+    function: Callable[..., Result], ambiguity: Callable[[dict[str, Any]], str | None] | None = None, **others: str
 ) -> Callable[..., Result]:
     """Let `function` take PyTorch's `dim=` and `keepdim=`, unless `ambiguity(keywords)` gives a reason not to."""
-    name = function.__name__
+    name, spellings = function.__name__, _SPELLINGS | others
 
     @functools.wraps(function)
     def respelled(*arguments: Any, **keywords: Any) -> Result:
@@ -27,13 +27,27 @@ def accepts_dim(
                 raise TypeError(f"{name}: {reason}")
             if keywords.pop("out", None) is not None:  # `np.sum(tensor)` calls the method with out=None.
                 raise TypeError(f"{name}: out= is not supported; assign the result, as in out[...] = {name}(x)")
-            for theirs in _SPELLINGS.keys() & keywords.keys():
-                if _SPELLINGS[theirs] in keywords:
-                    raise TypeError(f"{name}: got both {theirs}= and {_SPELLINGS[theirs]}=; give one")
-                keywords[_SPELLINGS[theirs]] = keywords.pop(theirs)
+            for theirs in spellings.keys() & keywords.keys():
+                if spellings[theirs] in keywords:
+                    raise TypeError(f"{name}: got both {theirs}= and {spellings[theirs]}=; give one")
+                keywords[spellings[theirs]] = keywords.pop(theirs)
         return function(*arguments, **keywords)
 
     return respelled
+
+
+def also_spelled(**others: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """`accepts_dim`, with more of PyTorch's keywords, each mapped to the function's own."""
+    return lambda function: accepts_dim(function, None, **others)
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def listed(arguments: tuple[Any, ...]) -> Any:
+    """Sizes or axes that a method was given one by one, or as one sequence."""
+    return arguments[0] if len(arguments) == 1 else arguments
 
 
 def distinct(source: Node, node: Node) -> Node:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from gradkiln.array.modes import Mode
 from gradkiln.array.operands import node_of
 from gradkiln.array.tensor import Tensor, is_leaf, read, wrap
 from gradkiln.core.basics import full
@@ -30,47 +30,40 @@ _REUSABLE = {
 }
 
 
-class _Mode:
-    """A context manager and decorator that sets, for this thread, whether derivatives are recorded."""
-
-    enabled: bool
+class _Recording(Mode):
+    _enabled: bool
 
     def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
         mode = super().__new__(cls)
         return mode if function is None else mode(function)
 
-    def __enter__(self) -> None:
-        self._previous = context.recording, context.detaching
-        context.recording = (2 << context.depth) - 1 if self.enabled else 0
-        context.detaching = not self.enabled
-
-    def __exit__(self, *exception: object) -> None:
-        context.recording, context.detaching = self._previous
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def wrapped(*arguments: Any, **keywords: Any) -> Any:
-            with type(self)():
-                return function(*arguments, **keywords)
-
-        return wrapped
+    def _setting(self) -> setting:
+        return setting(recording=(2 << context.depth) - 1 if self._enabled else 0, detaching=not self._enabled)
 
 
-class no_grad(_Mode):
+class no_grad(_Recording):
     """Results computed inside have no derivative, and parameters may be changed in place."""
 
-    enabled = False
+    _enabled = False
 
 
-class enable_grad(_Mode):
+class enable_grad(_Recording):
     """Record derivatives again, inside `no_grad`."""
 
-    enabled = True
+    _enabled = True
 
 
 def is_grad_enabled() -> bool:
     """False under `no_grad`."""
     return not context.detaching
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    for tensor in tensors:
+        if set_to_none:
+            tensor.grad = None
+        elif tensor.grad is not None:
+            tensor.grad = wrap(full(tensor.shape, 0, tensor.dtype))
 
 
 def _is_behind(node: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.arguments import derived
+from gradkiln.array.arguments import also_spelled, derived, distinct
 from gradkiln.array.indexing import converted
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
@@ -41,8 +41,7 @@ def _filled(function: str, shape: Any, value: Any, dtype: DType, device: Any, re
     fill = converted(function, value, basics.zeros((), dtype))
     if broadcast_shapes(function, fill.shape, shape) != shape:
         raise ValueError(f"{function}: a fill value of shape {fill.shape} does not broadcast to {shape}")
-    tensor = derived(fill, transfer(broadcast_to(fill, shape), as_device(function, device)))
-    return tensor.requires_grad_() if requires_grad else tensor
+    return _made(function, distinct(fill, broadcast_to(fill, shape)), device, requires_grad)
 
 
 def _constant_maker(name: str, value: int, summary: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
@@ -54,13 +53,8 @@ def _constant_maker(name: str, value: int, summary: str) -> tuple[Callable[..., 
 
     def like(x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
         node = node_of(like.__name__, x)
-        device = device or device_of(node.value)
-        return _made(
-            like.__name__,
-            basics.full(node.shape, value, _dtype(like.__name__, dtype, node.dtype)),
-            device,
-            requires_grad,
-        )
+        filled = basics.full(node.shape, value, _dtype(like.__name__, dtype, node.dtype))
+        return _made(like.__name__, filled, device or device_of(node.value), requires_grad)
 
     of_shape.__name__ = of_shape.__qualname__ = name
     like.__name__ = like.__qualname__ = f"{name}_like"
@@ -143,6 +137,7 @@ def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> t
     return where(equal(positions, 0), first, where(equal(positions, intervals), last, values)), natural
 
 
+@also_spelled(steps="num")
 def linspace(
     start: Any,
     stop: Any,
@@ -160,6 +155,7 @@ def linspace(
     return _made("linspace", cast(values if dtype.kind == "f" else floor(values), dtype), device, requires_grad)
 
 
+@also_spelled(steps="num")
 def logspace(
     start: Any, stop: Any, /, num: int = 50, endpoint: bool = True, base: float = 10.0, *, dtype: Any = None
 ) -> Tensor:
@@ -205,11 +201,13 @@ def _triangle(function: str, x: Any, keeps: Callable[[Node], Node]) -> Tensor:
     return wrap(where(keeps(diagonal_offsets(*node.shape[-2:])), node, 0))
 
 
+@also_spelled(diagonal="k")
 def tril(x: Any, /, k: int = 0) -> Tensor:
     """x with zeros above diagonal `k` of its last two axes."""
     return _triangle("tril", x, lambda offsets: offsets <= _offset(k))
 
 
+@also_spelled(diagonal="k")
 def triu(x: Any, /, k: int = 0) -> Tensor:
     """x with zeros below diagonal `k` of its last two axes."""
     return _triangle("triu", x, lambda offsets: offsets >= _offset(k))

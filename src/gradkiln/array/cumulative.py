@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkiln.array.arguments import accepts_dim, derived
-from gradkiln.array.joining import flat
+from gradkiln.array.manipulation import flat
 from gradkiln.array.statistics import accumulator
 from gradkiln.array.tensor import Tensor
 from gradkiln.core.basics import full
@@ -14,8 +14,6 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import normalize_axis
 from gradkiln.primitives.cumulative import running_product, running_sum
 from gradkiln.primitives.movement import concatenate, move_axis
-
-__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum"]
 
 
 def _running(

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from gradkiln.array import stable
-from gradkiln.array.arguments import derived
+from gradkiln.array.arguments import accepts_dim, derived, viewed
 from gradkiln.array.operands import floating, node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core import basics, dtypes
 from gradkiln.core.basics import cast
+from gradkiln.core.dtypes import float64, int8, uint64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.primitives import arithmetic, logic, transcendental
@@ -39,6 +40,14 @@ def _unary(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
     return _named(function, name, summary)
 
 
+def _same(name: str) -> Unary:
+    def function(x: Any, /) -> Tensor:
+        node = node_of(name, x)
+        return viewed(x, node, node)
+
+    return _named(function, name, "A view of x, as all tensors are real.")
+
+
 def _real(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
     def function(x: Any, /) -> Tensor:
         return wrap(rule(floating(node_of(name, x))))
@@ -61,13 +70,33 @@ def _binary(name: str, rule: Callable[[Node, Node], Node], summary: str, *, floa
     return _named(function, name, summary)
 
 
+def _comparable(name: str, x1: Any, x2: Any) -> list[Node]:
+    """Nodes of one type that are ordered as the operands are, even where no integer type holds both."""
+    try:
+        nodes = promoted(name, x1, x2)
+    except OverflowError:  # A Python integer outside the other's type lies to one side of all its values.
+        if type(x1) is type(x2):
+            raise
+        return [
+            basics.full((), (x > 0) - (x < 0), int8) if type(x) is int else basics.zeros(node_of(name, x).shape, int8)
+            for x in (x1, x2)
+        ]
+    if nodes[0].dtype is not float64 or {_kind(x1), _kind(x2)} != {"i", "u"}:
+        return nodes
+    first, second = node_of(name, x1), node_of(name, x2)  # A signed type and uint64, which float64 would round.
+    return [
+        basics.where(first < 0, 0, basics.where(second < 0, 1, cast(first, uint64))),
+        basics.where(second < 0, 0, basics.where(first < 0, 1, cast(second, uint64))),
+    ]
+
+
+def _kind(value: Any) -> str | None:
+    return value.dtype.kind if isinstance(value, Tensor | np.ndarray | np.generic) else None
+
+
 def _comparison(name: str, rule: Callable[[Node, Node], Node], summary: str) -> Binary:
     def function(x1: Any, x2: Any, /) -> Tensor:
-        try:
-            nodes = promoted(name, x1, x2)
-        except OverflowError:  # An integer outside the tensor's type still compares with it.
-            nodes = [node_of(name, value, dtypes.float64) for value in (x1, x2)]
-        return _combine(name, rule, nodes)
+        return _combine(name, rule, _comparable(name, x1, x2))
 
     return _named(function, name, summary)
 
@@ -86,7 +115,7 @@ def truth(x: Node) -> Node:
 
 def _numeric(rule: Callable[..., Node]) -> Callable[..., Node]:
     """`rule` with bools taken as int8, as NumPy does where it has no boolean form."""
-    return lambda *nodes: rule(*[cast(node, dtypes.int8) if node.dtype.kind == "b" else node for node in nodes])
+    return lambda *nodes: rule(*[cast(node, int8) if node.dtype.kind == "b" else node for node in nodes])
 
 
 def _rounding(rule: Callable[[Node], Node]) -> Callable[[Node], Node]:
@@ -95,7 +124,9 @@ def _rounding(rule: Callable[[Node], Node]) -> Callable[[Node], Node]:
 
 def _fmod(x: Node, y: Node) -> Node:
     if x.dtype.kind == "f":
-        return arithmetic.copysign(arithmetic.remainder(arithmetic.absolute(x), arithmetic.absolute(y)), x)
+        mirrored = logic.signbit(x)  # Unlike `abs` and `copysign`, a choice keeps the slope where a value is 0.
+        size = arithmetic.remainder(basics.where(mirrored, -x, x), arithmetic.absolute(y))
+        return basics.where(mirrored, -size, size)
     rest = arithmetic.remainder(x, y)
     return basics.where(logic.not_equal(rest, 0) & ((x < 0) ^ (y < 0)), rest - y, rest)
 
@@ -114,8 +145,8 @@ floor = _unary("floor", _rounding(arithmetic.floor), "The largest whole number t
 ceil = _unary("ceil", _rounding(arithmetic.ceil), "The smallest whole number that is not below x.")
 trunc = _unary("trunc", _rounding(arithmetic.trunc), "x rounded towards zero.")
 rint = _real("rint", arithmetic.rint, "The nearest whole number, with halves going to the even one.")
-real = _unary("real", lambda x: x, "x itself, as all tensors are real.")
-conj = _unary("conj", lambda x: x, "x itself, as all tensors are real.")
+real = _same("real")
+conj = _same("conj")
 imag = _unary("imag", lambda x: basics.zeros(*x.type), "Zeros, as all tensors are real.")
 bitwise_invert = _unary("bitwise_invert", logic.bitwise_invert, "~x, for integers and bools.")
 logical_not = _unary("logical_not", lambda x: ~truth(x), "Whether x is zero.")
@@ -213,6 +244,7 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
     return _combine("pow", _numeric(transcendental.power), [base, exponent])
 
 
+@accepts_dim
 def round(x: Any, /, decimals: int = 0) -> Tensor:
     """Round to `decimals` places, with halves going to the even digit."""
     node, decimals = node_of("round", x), operator.index(decimals)
@@ -220,7 +252,7 @@ def round(x: Any, /, decimals: int = 0) -> Tensor:
         return wrap(_rounding(arithmetic.rint)(node))
     if decimals > 0:
         return wrap(arithmetic.rint(node * 10.0**decimals) / 10.0**decimals)
-    wide = node if node.dtype.kind == "f" else cast(node, dtypes.float64)
+    wide = node if node.dtype.kind == "f" else cast(node, float64)
     return wrap(cast(arithmetic.rint(wide / 10.0**-decimals) * 10.0**-decimals, node.dtype))
 
 
@@ -231,6 +263,7 @@ def _within(bound: Any, x: Node) -> Any:
     return max(dtypes.lowest(x.dtype), min(bound, dtypes.highest(x.dtype)))
 
 
+@accepts_dim
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """Limit x to [min, max]; either may be None. On a bound the derivative goes to x, as in PyTorch."""
     source = node = node_of("clip", x)
@@ -264,7 +297,7 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: b
 
     def rule(x: Node, y: Node) -> Node:
         if x.dtype.kind != "f":
-            x, y = cast(x, dtypes.float64), cast(y, dtypes.float64)
+            x, y = cast(x, float64), cast(y, float64)
         relative, absolute = (node_of("isclose", tolerance, x.dtype) for tolerance in (rtol, atol))
         near = arithmetic.absolute(x - y) <= arithmetic.absolute(y) * relative + absolute
         close = (near & stable.is_finite(y)) | logic.equal(x, y)

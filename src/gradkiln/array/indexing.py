@@ -12,14 +12,14 @@ import numpy as np
 
 from gradkiln.array.arguments import derived, distinct, viewed
 from gradkiln.array.operands import Scalar, is_weak, node_of, promoted
-from gradkiln.array.tensor import Tensor, mutate, read, value_of, wrap
+from gradkiln.array.tensor import Tensor, mutate, read, unshared, value_of, wrap
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
 from gradkiln.core.dim import Dim, has_dims, is_negative
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, constant
 from gradkiln.core.shapes import Shape, broadcast_shapes, inverse_permutation
 from gradkiln.primitives.indexing import checked_index, gather, scatter
-from gradkiln.primitives.movement import Piece, Place, assemble, take_slice, transpose, whole
+from gradkiln.primitives.movement import Piece, Place, assemble, move_axis, take_slice, transpose, whole
 
 
 def _bound(bound: Any) -> Any:
@@ -187,7 +187,13 @@ def _fit(function: str, value: Node, shape: Shape) -> Node:
     return broadcast_to(reshape(value, own), shape)
 
 
-def select(x: Node, selection: _Selection) -> Node:
+def take_along(x: Node, axis: int, positions: Node) -> Node:
+    """The slices of `x` along `axis` at positions that are known to be in range, whose axes take its place."""
+    picked, rank = gather(move_axis(x, axis, 0), [positions]), positions.ndim
+    return transpose(picked, (*range(rank, rank + axis), *range(rank), *range(rank + axis, picked.ndim)))
+
+
+def _select(x: Node, selection: _Selection) -> Node:
     view = selection.cut(x)
     if not selection.arrays:
         return view
@@ -219,7 +225,7 @@ def converted(function: str, value: Any, x: Node) -> Node:
         node = node_of(function, value, x.dtype)
     except OverflowError:
         raise OverflowError(f"{function}: {value} does not fit in {x.dtype}; use a tensor of a wider type") from None
-    return node * 1 if isinstance(value, Tensor) and value._foreign else node
+    return unshared(value, node)
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:
@@ -229,7 +235,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         place = ((_position(index, 0, node.shape[0]), 1), *whole(len(rest)))
         return viewed(x, node, reshape(take_slice(node, place, (1, *rest)), rest))
     selection = _Selection(node.shape, index)
-    result = select(node, selection)
+    result = _select(node, selection)
     # To PyTorch an integer tensor of rank 0 is an integer, so it gives a view.
     copies = any(array.ndim for _, array in selection.arrays)
     return derived(node, result) if copies else viewed(x, node, result)

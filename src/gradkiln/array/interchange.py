@@ -8,7 +8,16 @@ import numpy as np
 
 from gradkiln.array.arguments import derived
 from gradkiln.array.operands import Scalar, node_of
-from gradkiln.array.tensor import Tensor, device_of, is_differentiated, read, value_of, warn_of_lost_derivative, wrap
+from gradkiln.array.tensor import (
+    Tensor,
+    device_of,
+    is_differentiated,
+    read,
+    unshared,
+    value_of,
+    warn_of_lost_derivative,
+    wrap,
+)
 from gradkiln.core.basics import cast, transfer
 from gradkiln.core.context import context
 from gradkiln.core.devices import CPU, as_device
@@ -29,8 +38,7 @@ def _copied(function: str, data: Any, dtype: DType | None, device: Any = None) -
         raise OverflowError(f"{function}: {error}; choose a wider dtype") from None
     if device is not None:
         node = transfer(node, as_device(function, device))
-    # Nodes never change, so only memory that belongs to another library needs a real copy.
-    return derived(node, node * 1 if isinstance(data, Tensor) and data._foreign else node)
+    return derived(node, unshared(data, node))
 
 
 def _stays(function: str, x: Tensor, device: Any) -> bool:
@@ -93,6 +101,20 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     if isinstance(x, Tensor):
         return x
     return wrap(transfer(cast(node_of("astype", x), dtype), as_device("astype", device)))
+
+
+def type_and_device(targets: tuple[Any, ...], dtype: Any, device: Any) -> tuple[DType | None, str | None]:
+    """What the arguments of `.to` ask for. Each of `targets` is a type, a device, or a tensor to be like."""
+    types, places = ([] if given is None else [given] for given in (dtype, device))
+    for target in targets:
+        if isinstance(target, Tensor):
+            types.append(target.dtype)
+            places.append(device_of(target))
+        else:
+            (places if isinstance(target, str) and target not in np.sctypeDict else types).append(target)
+    if len(types) > 1 or len(places) > 1:
+        raise TypeError(f"to: got the types {types} and the devices {places}; give at most one of each")
+    return _optional_dtype("to", types[0] if types else None), as_device("to", places[0] if places else None)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:

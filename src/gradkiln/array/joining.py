@@ -1,29 +1,26 @@
-"""Putting tensors together, cutting them apart, repeating and padding them."""
+"""Putting tensors together, cutting them apart, and repeating them."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gradkiln.array.arguments import accepts_dim, derived, viewed
-from gradkiln.array.indexing import converted, getitem, mask_value
-from gradkiln.array.manipulation import diagonal_of, with_rank
+from gradkiln.array.arguments import accepts_dim, also_spelled, derived, is_sequence, viewed
+from gradkiln.array.indexing import getitem, mask_value, take_along
+from gradkiln.array.manipulation import diagonal_of, flat, resized, with_rank
 from gradkiln.array.operands import as_tensor, node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import broadcast_to, reshape, zeros
-from gradkiln.core.dim import Dim, is_negative
+from gradkiln.core.dim import Dim
 from gradkiln.core.node import Node, constant
-from gradkiln.core.shapes import Shape, as_shape, normalize_axis, without
+from gradkiln.core.shapes import as_shape, normalize_axis, without
 from gradkiln.primitives import movement
-from gradkiln.primitives.indexing import gather
-from gradkiln.primitives.movement import Piece, assemble, move_axis, slice_axis
-
-_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+from gradkiln.primitives.movement import Piece, assemble, slice_axis
 
 
 def _parts(function: str, arrays: Any) -> list[Node]:
@@ -32,14 +29,6 @@ def _parts(function: str, arrays: Any) -> list[Node]:
     if len(arrays) == 0:
         raise ValueError(f"{function}: got no tensors; pass at least one")
     return promoted(function, *arrays)
-
-
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
-
-
-def flat(node: Node) -> Node:
-    return reshape(node, (math.prod(node.shape),))
 
 
 def _joined(function: str, nodes: Sequence[Node], axis: int) -> Tensor:
@@ -115,7 +104,7 @@ def _split(function: str, x: Any, cuts: Any, axis: int, *, even: bool) -> list[T
     x = as_tensor(function, x)
     axis = normalize_axis(function, axis, x.ndim)
     size = x.shape[axis]
-    if _is_sequence(cuts):
+    if is_sequence(cuts):
         bounds = [0, *cuts, size]
     else:
         count = operator.index(cuts)
@@ -133,11 +122,11 @@ def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return _split("split", x, indices_or_sections, axis, even=True)
 
 
-SPLIT_AMBIGUITY = (
+_SPLIT_AMBIGUITY = (
     "PyTorch's split takes the sections' sizes and NumPy's their number or boundaries; "
     "write gk.split(x, number_of_sections, axis=) or gk.split(x, [boundary, ...], axis=)"
 )
-split = accepts_dim(split, lambda keywords: SPLIT_AMBIGUITY)
+split = accepts_dim(split, lambda keywords: _SPLIT_AMBIGUITY)
 
 
 def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
@@ -162,12 +151,7 @@ def _repeated(node: Node, axis: int, count: Any, position: int) -> Node:
     shape = node.shape
     before, after = math.prod(shape[:position]), math.prod(shape[position:])
     copies = broadcast_to(reshape(node, (before, 1, after)), (before, count, after))
-    return reshape(copies, _resized(node, axis, shape[axis] * count))
-
-
-def take_along(node: Node, axis: int, positions: Node) -> Node:
-    """The slices of `node` along `axis` at a vector of positions that are known to be in range."""
-    return move_axis(gather(move_axis(node, axis, 0), [positions]), 0, axis)
+    return reshape(copies, resized(node.shape, axis, shape[axis] * count))
 
 
 @accepts_dim
@@ -188,12 +172,12 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
     return derived(source, _repeated(node, axis, as_shape("repeat", repeats)[0], axis + 1))
 
 
-@accepts_dim
+@also_spelled(shifts="shift")
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
     """x moved `shift` places along `axis`, with what falls off one end coming in at the other."""
     source = node_of("roll", x)
     node = flat(source) if axis is None else source
-    shifts, axes = (list(value) if isinstance(value, tuple | list) else [value] for value in (shift, axis))
+    shifts, axes = (list(value) if is_sequence(value) else [value] for value in (shift, axis))
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ValueError(f"roll: got shift {shift} for axis {axis}; give one shift, or one for each axis")
     for places, along in zip(shifts * len(axes) if len(shifts) == 1 else shifts, itertools.cycle(axes)):
@@ -201,6 +185,8 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
         size = node.shape[along]
         if size == 0:
             continue
+        if is_sequence(places) or as_tensor("roll", places).dtype.kind == "f":
+            raise TypeError(f"roll: got the shift {places!r}; use an integer for each axis")
         if isinstance(places, Tensor) or type(size) is Dim:
             positions = wrap(movement.iota(size)) - places
             node = take_along(node, along, node_of("roll", positions % size))
@@ -208,75 +194,6 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
             parts = slice_axis(node, along, size - places, places), slice_axis(node, along, 0, size - places)
             node = movement.concatenate(parts, along)
     return derived(source, reshape(node, source.shape))
-
-
-def _pairs(name: str, value: Any, rank: int, convert: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
-    """NumPy's shorthand for a (before, after) pair for each axis."""
-    if isinstance(value, Tensor) and not value.ndim:
-        return [(convert(value),) * 2] * rank
-    try:
-        table = np.broadcast_to(np.array(value, dtype=object), (rank, 2))
-    except ValueError:
-        raise ValueError(
-            f"pad: got {name}={value!r} for {rank} axes; give one number, one (before, after) pair, or a pair per axis"
-        ) from None
-    return [(convert(before), convert(after)) for before, after in table]
-
-
-def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Tensor:
-    """x with `pad_width` more elements before and after each axis, as NumPy counts them.
-
-    `mode` is "constant" (zeros, or `constant_values`), "edge", "reflect", "symmetric" or "wrap".
-    """
-    source = node = node_of("pad", x)
-    if mode not in _PAD_MODES:
-        raise ValueError(f"pad: got mode {mode!r}; use one of {', '.join(map(repr, _PAD_MODES))}")
-    if mode != "constant" and constant_values is not None:
-        raise ValueError(f"pad: got constant_values with mode {mode!r}; it goes with mode 'constant' alone")
-    widths = _pairs("pad_width", pad_width, node.ndim, lambda width: as_shape("pad", (width,))[0])
-    if mode == "constant" and not _is_sequence(constant_values):
-        value = converted("pad", 0 if constant_values is None else constant_values, node)
-        return derived(source, movement.pad(node, widths, value))
-    fills = _pairs(
-        "constant_values",
-        0 if constant_values is None else constant_values,
-        node.ndim,
-        lambda value: converted("pad", value, source),
-    )
-    for axis, (before, after) in enumerate(widths):
-        if before == 0 and after == 0:
-            continue
-        if mode == "constant":
-            head, tail = map(broadcast_to, fills[axis], [_resized(node, axis, width) for width in (before, after)])
-        elif node.shape[axis] == 0:
-            raise ValueError(
-                f"pad: axis {axis} of shape {source.shape} is empty, so only mode 'constant' can extend it"
-            )
-        else:
-            head, tail = _margins(node, axis, before, after, mode)
-        node = movement.concatenate([head, node, tail], axis)
-    return derived(source, node)
-
-
-def _margins(node: Node, axis: int, before: int, after: int, mode: Any) -> list[Node]:
-    """What comes before and after `node` along `axis`: views, unless the margins wrap around more than once."""
-    size = node.shape[axis]
-    if mode == "edge":
-        ends = (slice_axis(node, axis, 0, 1), before), (slice_axis(node, axis, size - 1, 1), after)
-        return [broadcast_to(end, _resized(node, axis, width)) for end, width in ends]
-    if is_negative(size - 1 - max(before, after)):
-        positions = np.pad(np.arange(size), (before, after), mode)
-        return [take_along(node, axis, constant(part)) for part in (positions[:before], positions[before + size :])]
-    head, tail, step = {
-        "reflect": (before, size - 2, -1),
-        "symmetric": (before - 1, size - 1, -1),
-        "wrap": (size - before, 0, 1),
-    }[mode]
-    return [slice_axis(node, axis, head, before, step), slice_axis(node, axis, tail, after, step)]
-
-
-def _resized(node: Node, axis: int, size: Any) -> Shape:
-    return (*node.shape[:axis], size, *node.shape[axis + 1 :])
 
 
 def diag(x: Any, /, k: int = 0) -> Tensor:

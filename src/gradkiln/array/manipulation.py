@@ -17,15 +17,15 @@ from gradkiln.core.shapes import Shape, as_shape, normalize_axes, normalize_axis
 from gradkiln.primitives import movement
 
 
-def _resolved(function: str, shape: Any, node: Node) -> Shape:
+def _resolved(function: str, shape: Any, source: Shape) -> Shape:
     """`shape` with its one -1 worked out."""
     shape = as_shape(function, shape, allow_unknown=True)
     if -1 not in shape:
         return shape
-    count, known = math.prod(node.shape), -math.prod(shape)
+    count, known = math.prod(source), -math.prod(shape)
     if shape.count(-1) > 1 or known == 0 or (type(count) is type(known) is int and count % known):
         raise ValueError(
-            f"{function}: cannot make shape {shape} from {node.shape}; one size may be -1, if the others' product is "
+            f"{function}: cannot make shape {shape} from {source}; one size may be -1, if the others' product is "
             "not 0 and divides the number of elements"
         )
     return tuple([count // known if size == -1 else size for size in shape])
@@ -34,13 +34,22 @@ def _resolved(function: str, shape: Any, node: Node) -> Shape:
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The elements of x, row by row, in a new shape. One size may be -1."""
     node = node_of("reshape", interchange.copy(x) if copy else x)
-    return viewed(None if copy else x, node, basics.reshape(node, _resolved("reshape", shape, node)))
+    return viewed(None if copy else x, node, basics.reshape(node, _resolved("reshape", shape, node.shape)))
+
+
+def flat(node: Node) -> Node:
+    return basics.reshape(node, (math.prod(node.shape),))
+
+
+def resized(shape: Shape, axis: int, *sizes: Any) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def ravel(x: Any, /) -> Tensor:
     """x as a vector."""
     node = node_of("ravel", x)
-    return viewed(x, node, basics.reshape(node, (math.prod(node.shape),)))
+    return viewed(x, node, flat(node))
 
 
 def flatten(x: Any, /, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -52,6 +61,19 @@ def flatten(x: Any, /, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}; swap them")
     merged = shape[:first] + (math.prod(shape[first : last + 1]),) + shape[last + 1 :]
     return viewed(x, node, basics.reshape(node, merged))
+
+
+def unflatten(x: Any, /, dim: int, sizes: Any) -> Tensor:
+    """x with axis `dim` split into `sizes`, of which one may be -1."""
+    node = node_of("unflatten", x)
+    axis = normalize_axis("unflatten", dim, node.ndim)
+    parts = _resolved("unflatten", sizes, node.shape[axis : axis + 1])
+    if math.prod(parts) != node.shape[axis]:
+        raise ValueError(
+            f"unflatten: axis {axis} of shape {node.shape} does not split into {parts}; "
+            "the sizes must multiply to its length"
+        )
+    return viewed(x, node, basics.reshape(node, resized(node.shape, axis, *parts)))
 
 
 @accepts_dim

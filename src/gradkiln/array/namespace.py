@@ -133,7 +133,6 @@ from gradkiln.array.joining import (
     concat,
     diag,
     hstack,
-    pad,
     repeat,
     roll,
     split,
@@ -162,6 +161,7 @@ from gradkiln.array.manipulation import (
     swapaxes,
     transpose,
 )
+from gradkiln.array.padding import pad
 from gradkiln.array.products import dot, inner, kron, matmul, outer, tensordot, trace, vdot, vecdot
 from gradkiln.array.samples import convolve, cov, interp, median, polyval, ptp, vander
 from gradkiln.array.searching import (
@@ -175,7 +175,16 @@ from gradkiln.array.searching import (
     take_along_axis,
     where,
 )
-from gradkiln.array.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
+from gradkiln.array.sorting import (
+    argsort,
+    searchsorted,
+    sort,
+    topk,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from gradkiln.array.special import digamma, erf, lgamma
 from gradkiln.array.statistics import (
     all,
@@ -469,6 +478,7 @@ __all__ = [
     "tensor",
     "tensordot",
     "tile",
+    "topk",
     "trace",
     "transpose",
     "trapezoid",

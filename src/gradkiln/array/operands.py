@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
 for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Scalar, f"__{_name}__", _scalar_operator(f"__{_name}__"))
 
+_PLAIN = {float, int, bool}
 _WEAK = (float, int, Scalar, Dim)
 
 
@@ -70,17 +71,14 @@ def _weak_dtype(value: Any) -> DType:
     return dtypes.bool_ if type(value) is bool else dtypes.int64 if isinstance(value, int | Dim) else default_float()
 
 
-def _holds_tensors(data: Any) -> bool:
+def _typed_leaves(data: Any) -> Iterator[Any]:
+    """What nested lists hold besides Python's own numbers."""
     if not isinstance(data, list | tuple):
-        return isinstance(data, Tensor | Dim)
-    kinds = set(map(type, data))
-    return not kinds <= {float, int, bool} and any(map(_holds_tensors, data))
-
-
-def _first_leaf(data: Any) -> Any:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return data
+        yield data
+    elif not set(map(type, data)) <= _PLAIN:
+        for part in data:
+            if type(part) not in _PLAIN:
+                yield from _typed_leaves(part)
 
 
 def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarray:
@@ -96,9 +94,16 @@ def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarr
         raise TypeError(f"{function}: got {type(data).__name__} {data!r:.60}; pass a tensor, a NumPy array or numbers")
     if array.ndim > MAXIMUM_RANK:
         raise ValueError(f"{function}: got {array.ndim} axes; the limit is {MAXIMUM_RANK}")
-    if dtype is None and array.dtype == dtypes.float64 and type(_first_leaf(data)) in (float, int, bool, list, tuple):
+    if dtype is None and array.dtype == dtypes.float64 and not _holds_float64(data):
         return quietly().run(array.astype, default_float(), copy=False)
     return array if array.dtype in dtypes.SUPPORTED else array.astype(as_dtype(function, array.dtype))
+
+
+def _holds_float64(data: Any) -> bool:
+    """Whether `data`, of which NumPy makes float64, has that type from anything but Python's own numbers."""
+    if not isinstance(data, list | tuple):
+        return type(data) not in _PLAIN
+    return any(np.asarray(leaf).dtype == dtypes.float64 for leaf in _typed_leaves(data))
 
 
 def _copy(data: Any, dtype: None) -> np.ndarray:
@@ -113,7 +118,7 @@ def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:
         return cast(read(data), dtype)
     if type(data) is Dim:
         return size_value(data, dtype or dtypes.int64)
-    if isinstance(data, list | tuple) and _holds_tensors(data):
+    if isinstance(data, list | tuple) and any(isinstance(leaf, Tensor | Dim) for leaf in _typed_leaves(data)):
         parts = promoted(function, *data) if dtype is None else [node_of(function, part, dtype) for part in data]
         if any(part.shape != parts[0].shape for part in parts):
             raise ValueError(f"{function}: a list of shapes {[part.shape for part in parts]} is ragged; pad it first")
@@ -147,9 +152,13 @@ def promoted(function: str, *values: Any, floats: bool = False) -> list[Node]:
         assert dtype is not None
         if floats and dtype.kind != "f":
             dtype = default_float()
-    return [
-        _weak_node(function, value, dtype) if node is None else cast(node, dtype) for value, node in zip(values, nodes)
-    ]
+    for position, node in enumerate(nodes):
+        value = values[position]
+        if node is None:
+            nodes[position] = _weak_node(function, value, dtype)
+        elif node.dtype is not dtype:  # A list is read again, so that its floats lose no digits to the default type.
+            nodes[position] = node_of(function, value, dtype) if isinstance(value, list | tuple) else cast(node, dtype)
+    return nodes
 
 
 def _weak_node(function: str, value: Any, dtype: DType) -> Node:

@@ -7,8 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gradkiln.array.arguments import accepts_dim
-from gradkiln.array.joining import flat
-from gradkiln.array.manipulation import diagonal_of, with_rank
+from gradkiln.array.manipulation import diagonal_of, flat, with_rank
 from gradkiln.array.operands import promoted
 from gradkiln.array.statistics import accumulator
 from gradkiln.array.tensor import Tensor, wrap

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.array.indexing import take_along
 from gradkiln.array.operands import eagerly, is_weak, node_of, promoted
 from gradkiln.array.scope import StreamPosition, lanes
 from gradkiln.array.stateful import Stateful
@@ -26,9 +27,9 @@ from gradkiln.core.node import Node, scalar, stop_gradient
 from gradkiln.core.shapes import Shape, as_shape, broadcast_shapes, normalize_axis
 from gradkiln.primitives.arithmetic import absolute, minimum
 from gradkiln.primitives.cumulative import running_sum
-from gradkiln.primitives.indexing import checked_index, gather
+from gradkiln.primitives.indexing import checked_index
 from gradkiln.primitives.logic import bitwise_right_shift, equal
-from gradkiln.primitives.movement import iota, size_value, slice_axis, transpose
+from gradkiln.primitives.movement import iota, size_value, slice_axis
 from gradkiln.primitives.ordering import argsort, search_sorted
 from gradkiln.primitives.reductions import reduce_sum
 from gradkiln.primitives.transcendental import cos, log, log1p, sqrt
@@ -285,9 +286,8 @@ def _bound(value: Any, less: int, dtype: DType) -> tuple[Node, Node]:
     if node.dtype.kind not in "iu":
         raise TypeError(f"integers: got a bound of type {node.dtype}; pass integers, or draw with gk.random.uniform")
     limits = np.iinfo(node.dtype)
-    return cast(cast(node, uint64) - less, dtype), (node >= max(lowest, limits.min)) & (
-        node <= min(highest, limits.max)
-    )
+    inside = (node >= max(lowest, limits.min)) & (node <= min(highest, limits.max))
+    return cast(cast(node, uint64) - less, dtype), inside
 
 
 def _population(function: str, source: Any, axis: int) -> tuple[Node | None, Any]:
@@ -301,12 +301,7 @@ def _population(function: str, source: Any, axis: int) -> tuple[Node | None, Any
 
 
 def _pick(population: Node | None, positions: Node, axis: int) -> Node:
-    if population is None:
-        return positions
-    axis %= population.ndim
-    picked = gather(transpose(population, [axis, *range(axis), *range(axis + 1, population.ndim)]), [positions])
-    new = positions.ndim
-    return transpose(picked, [*range(new, new + axis), *range(new), *range(new + axis, picked.ndim)])
+    return positions if population is None else take_along(population, axis % population.ndim, positions)
 
 
 def default_rng(seed: Any = None) -> Generator:

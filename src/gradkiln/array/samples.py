@@ -7,9 +7,10 @@ from typing import Any
 from gradkiln.array import statistics
 from gradkiln.array.creation import ones_like, zeros_like
 from gradkiln.array.elementwise import clip, isnan
-from gradkiln.array.joining import pad, stack, vstack
+from gradkiln.array.joining import stack, vstack
 from gradkiln.array.manipulation import atleast_2d, moveaxis, ravel, squeeze
 from gradkiln.array.operands import promoted
+from gradkiln.array.padding import pad
 from gradkiln.array.searching import where
 from gradkiln.array.sorting import searchsorted, sort
 from gradkiln.array.tensor import Tensor, read, wrap
@@ -64,6 +65,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     width = xp[upper] - xp[lower]
     slope = (fp[upper] - fp[lower]) / where(width == 0, 1, width)
     inside = where(width == 0, fp[upper], fp[lower]) + slope * (x - xp[lower])
+    for knot in (lower, upper):  # An infinite neighbour does not spoil a point's own value.
+        inside = where(isnan(inside) & (x == xp[knot]), fp[knot], inside)
     inside = where(x > xp[-1], fp[-1] if right is None else right, inside)
     return where(x < xp[0], fp[0] if left is None else left, inside)
 

@@ -22,6 +22,7 @@ class Scope:
         self.written: dict[Tensor, Node] = {}  # and its last value here.
         self.effects: list[Node] = []
         self.is_open = False
+        self.hides_tapes = type(self) is Scope  # A body's inputs join their tapes only once the loop is made.
         self.lane: tuple[Tensor, Any] | None = None  # Under `vmap`: which example this is, and of how many.
         self._peeked: set[Tensor] = set()
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from gradkiln.array.arguments import accepts_dim
 from gradkiln.array.elementwise import truth
-from gradkiln.array.indexing import mask_value
-from gradkiln.array.joining import flat
+from gradkiln.array.indexing import mask_value, take_along
+from gradkiln.array.manipulation import flat
 from gradkiln.array.operands import as_tensor, node_of, promoted
 from gradkiln.array.statistics import reduced
 from gradkiln.array.tensor import Tensor, wrap
@@ -20,7 +20,7 @@ from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, constant, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes, kept_shape, normalize_axis
 from gradkiln.primitives.indexing import checked_index, gather
-from gradkiln.primitives.movement import iota_along, move_axis, transpose
+from gradkiln.primitives.movement import iota_along
 from gradkiln.primitives.reductions import Axes, first_position, reduce_max, reduce_min
 
 
@@ -108,9 +108,7 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
     """The slices of x at `indices` along `axis`, or the elements of flattened x."""
     node = node_of("take", x)
     node, axis = (flat(node), 0) if axis is None else (node, normalize_axis("take", axis, node.ndim))
-    positions = _checked("take", indices, node.shape[axis])
-    picked, rank = gather(move_axis(node, axis, 0), [positions]), positions.ndim
-    return wrap(transpose(picked, (*range(rank, rank + axis), *range(rank), *range(rank + axis, picked.ndim))))
+    return wrap(take_along(node, axis, _checked("take", indices, node.shape[axis])))
 
 
 @accepts_dim

@@ -7,27 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkiln.array.arguments import accepts_dim
-from gradkiln.array.joining import flat
-from gradkiln.array.operands import node_of, promoted
-from gradkiln.array.tensor import Tensor, wrap
+from gradkiln.array.manipulation import flat
+from gradkiln.array.operands import as_tensor, node_of, promoted
+from gradkiln.array.searching import Extremes, take_along_axis
+from gradkiln.array.tensor import Tensor, read, wrap
 from gradkiln.core.basics import beside, reshape
 from gradkiln.core.devices import CPU, moved
+from gradkiln.core.dim import is_negative
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import constant
-from gradkiln.core.shapes import normalize_axis
+from gradkiln.core.shapes import as_shape, normalize_axis
 from gradkiln.primitives import ordering
 from gradkiln.primitives.indexing import checked_index, gather
-from gradkiln.primitives.movement import flip, move_axis, size_value
-
-__all__ = [
-    "argsort",
-    "searchsorted",
-    "sort",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-]
+from gradkiln.primitives.movement import flip, move_axis, size_value, slice_axis
 
 
 def _sort(function: str, data: Any, axis: Any, descending: bool, *, values: bool) -> Tensor:
@@ -47,14 +39,25 @@ def sort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: 
     return _sort("sort", x, axis, descending, values=True)
 
 
-SORT_AMBIGUITY = "PyTorch's sort also gives positions; write gk.sort(x, axis=...) and gk.argsort(x, axis=...)"
-sort = accepts_dim(sort, lambda keywords: SORT_AMBIGUITY)
+_SORT_AMBIGUITY = "PyTorch's sort also gives positions; write gk.sort(x, axis=...) and gk.argsort(x, axis=...)"
+sort = accepts_dim(sort, lambda keywords: _SORT_AMBIGUITY)
 
 
 @accepts_dim
 def argsort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that would sort `x` along `axis`, or flattened if it is None. The sort is always stable."""
     return _sort("argsort", x, axis, descending, values=False)
+
+
+@accepts_dim
+def topk(x: Any, /, k: int, axis: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
+    """The `k` largest or smallest values along `axis`, and their positions. They are in order, whatever `sorted` is."""
+    x = as_tensor("topk", x)
+    axis, (count,) = normalize_axis("topk", axis, x.ndim), as_shape("topk", (k,))
+    if is_negative(x.shape[axis] - count):
+        raise ValueError(f"topk: got k={k} for axis {axis} of shape {x.shape}; ask for at most its size")
+    positions = wrap(slice_axis(read(argsort(x, axis, descending=largest)), axis, 0, count))
+    return Extremes(take_along_axis(x, positions, axis), positions)
 
 
 def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Tensor:

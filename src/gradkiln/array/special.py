@@ -8,8 +8,6 @@ from gradkiln.array.operands import floating, node_of
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.primitives import special
 
-__all__ = ["digamma", "erf", "lgamma"]
-
 
 def erf(x: Any, /) -> Tensor:
     """The error function."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln.array import stable
@@ -50,11 +50,11 @@ def _real(function: str, x: Any, dtype: Any) -> Node:
     return node_of(function, x, dtype)
 
 
-def _count(node: Node, axes: Axes) -> Any:
+def _count(node: Node, axes: Sequence[int]) -> Any:
     return math.prod([node.shape[axis] for axis in axes])
 
 
-def _mean(node: Node, axes: Axes) -> Node:
+def mean_over(node: Node, axes: Sequence[int]) -> Node:
     return reduce_sum(node, axes) / size_value(_count(node, axes), node.dtype)
 
 
@@ -99,11 +99,13 @@ def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 @accepts_dim
 def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. That of no elements is NaN."""
-    return reduced("mean", _real("mean", x, dtype), axis, keepdims, _mean)
+    return reduced("mean", _real("mean", x, dtype), axis, keepdims, mean_over)
 
 
 def _extreme(name: str, rule: Reduction, summary: str) -> Callable[..., Tensor]:
     def function(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        if isinstance(axis, Tensor):
+            raise TypeError(f"{name}: got a tensor as the axis; to compare two, use gk.{name[-3:]}imum(x, y)")
         return reduced(name, node_of(name, x), axis, keepdims, rule)
 
     function.__name__ = function.__qualname__ = name
@@ -136,7 +138,7 @@ def _spread(name: str, finish: Callable[[Node], Node], summary: str) -> Callable
             raise ValueError(f"{name}: got both correction= and ddof=, which mean the same; give one")
 
         def rule(node: Node, axes: Axes) -> Node:
-            deviations = node - restore_axes(_mean(node, axes), node, axes)
+            deviations = node - restore_axes(mean_over(node, axes), node, axes)
             freedom = maximum(size_value(_count(node, axes), dtypes.float64) - (correction or ddof), 0)
             return finish(reduce_sum(deviations * deviations, axes) / cast(freedom, node.dtype))
 
@@ -145,7 +147,8 @@ def _spread(name: str, finish: Callable[[Node], Node], summary: str) -> Callable
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{summary}, dividing by the number of elements less `correction` (NumPy's `ddof`)."
     reason = "PyTorch divides by n - 1 and NumPy by n; with dim=, say which by correction=1 or correction=0"
-    return accepts_dim(function, lambda keywords: None if {"correction", "ddof"} & keywords.keys() else reason)
+    explicit = {"correction", "ddof", "unbiased"}
+    return accepts_dim(function, lambda keywords: None if explicit & keywords.keys() else reason, unbiased="correction")
 
 
 var = _spread("var", lambda variance: variance, "The variance")

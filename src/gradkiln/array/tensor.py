@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,11 +10,12 @@ import numpy as np
 
 from gradkiln.array.cell import Cell, advance_epoch
 from gradkiln.core import devices
-from gradkiln.core.basics import transfer
-from gradkiln.core.context import AUTOGRAD, context, warn
+from gradkiln.core.basics import transfer, where
+from gradkiln.core.context import AUTOGRAD, context, setting, warn
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import (
     CONSTANT,
+    IDENTITY,
     NO_PARAMS,
     PLACEHOLDER,
     STOP_GRADIENT,
@@ -153,8 +153,9 @@ class Tensor:
         """The value with no derivative. Writing to it, as in `p.data -= step`, updates this tensor."""
         handle = _new(_Data)
         handle._scope = context.scope
-        handle._target, handle._seen = self, read(self)
-        handle._node = stop_gradient(handle._seen)
+        handle._target, handle._seen = (self._target, self._seen) if type(self) is _Data else (self, read(self))
+        handle._node = stop_gradient(read(self))
+        handle._base, handle._sealed = self._base, self._sealed
         return handle
 
     @data.setter
@@ -165,9 +166,14 @@ class Tensor:
             raise TypeError(
                 f"data: got {value.dtype} for a tensor that requires a gradient; convert it to a float type"
             )
-        if (value.shape, value.dtype) != (self.shape, self.dtype):
+        node = stop_gradient(unshared(value, read(value)))
+        if node.type == (self.shape, self.dtype):
+            node = _keeping_history(self, node)
+        elif self._foreign:
+            raise ValueError(f"data: got {describe_type(*node.type)} for shared memory of another shape or type")
+        else:
             self.grad = None
-        assign(self, stop_gradient(read(value)), device_of(value))
+        assign(self, node, device_of(value))
 
     def numpy(self) -> np.ndarray:
         """The value as a read-only NumPy array, copied only from a GPU. `np.array(tensor)` gives one to write to."""
@@ -217,18 +223,6 @@ class Tensor:
     def __format__(self, specification: str) -> str:
         return format(_single("format", self), specification) if specification else str(self)
 
-    def __repr__(self) -> str:
-        node = self._node if self._scope is not None and not self._scope.is_open else read(self)
-        assert node is not None
-        if node.value is None:
-            return f"tensor(<traced {describe_type(*node.type)}>)"
-        notes = [np.array2string(devices.moved(node.value, devices.CPU), separator=", ", prefix="tensor(")]
-        notes += ["device='cuda'"] if devices.is_on_gpu(node.value) else []
-        notes += [f"shape={node.shape}"] if node.value.size == 0 else []
-        notes += [] if node.dtype.name in ("float32", "int64", "bool") else [f"dtype={node.dtype}"]
-        notes += ["requires_grad=True"] if node.tracked & AUTOGRAD else []
-        return f"tensor({', '.join(notes)})"
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (type(self), value_of("pickle", self), self.requires_grad)
 
@@ -264,7 +258,7 @@ class Parameter(Tensor):
         from gradkiln.array.operands import node_of
 
         self._scope = context.scope
-        self._node = stop_gradient(node_of("Parameter", data))
+        self._node = stop_gradient(unshared(data, node_of("Parameter", data)))
         self.requires_grad_(requires_grad)
 
 
@@ -292,8 +286,8 @@ def view_of(base: Any, node: Node, *, sealed: bool = False) -> Tensor:
     """A result that in PyTorch would share memory with `base`, so that a write to it must not go unnoticed."""
     view = wrap(node)
     if isinstance(base, Tensor):
-        root = base._target if type(base) is _Data else None if base._base is None else base._base()
-        view._base = weakref.ref(base if root is None else root)
+        root = None if base._base is None else base._base()
+        view._base = weakref.ref(root if root is not None else base._target if type(base) is _Data else base)
         view._sealed = sealed
     return view
 
@@ -337,6 +331,11 @@ def _described(tensor: Tensor) -> Any:
     return read(tensor)
 
 
+def unshared(source: Any, node: Node) -> Node:
+    """`node`, read from `source`, as a value to keep. Only memory that belongs to another library needs a copy."""
+    return node * 1 if isinstance(source, Tensor) and source._foreign else node
+
+
 def device_of(tensor: Tensor) -> str:
     """Where the tensor's value is. One that is being traced has none, and counts as on the CPU."""
     node, cell = tensor._node, tensor._cell
@@ -371,7 +370,7 @@ def _single(function: str, tensor: Tensor) -> Any:
     value = value_of(function, tensor)
     if value.size != 1:
         raise ValueError(
-            f"{function}: a tensor of shape {value.shape} has {math.prod(value.shape)} elements, not one; "
+            f"{function}: a tensor of shape {value.shape} has {value.size} elements, not one; "
             "reduce it first (sum, any, all), or use .numpy() or .tolist()"
         )
     return value.item()
@@ -407,6 +406,8 @@ def rebind(tensor: Tensor, node: Node) -> None:
         return
     if tensor._foreign:
         assert tensor._node is not None
+        if not tensor._node.value.flags.writeable:
+            raise ValueError("this tensor shares a read-only array (copy=False); take .clone() to have one to write to")
         tensor._node.value[...] = node.value
         node = Node(node.primitive, node.inputs, node.params, node.shape, node.dtype, tensor._node.value, node.tracked)
         node.owner = weakref.ref(tensor) if node.tracked and node.primitive is CONSTANT else None
@@ -428,25 +429,45 @@ def assign(tensor: Tensor, node: Node, device: str | None = None) -> None:
     rebind(tensor, as_leaf(node, tensor) if leaf else node)
 
 
+def _keeping_history(tensor: Tensor, value: Node) -> Node:
+    """An unrecorded write to a computed tensor changes its value alone: derivatives pass through, as in PyTorch."""
+    old, scope, tapes = read(tensor), context.scope, (2 << context.depth) - 1
+    may_be_tracked = scope is not None and scope.hides_tapes and scope is tensor._scope and old.value is None
+    if not (old.tracked & tapes or may_be_tracked) or is_leaf(old) or old.dtype.kind != "f":
+        return value
+    if old.value is not None and value.value is not None:
+        if old.primitive is IDENTITY and old.owner is None and old.inputs[0].value is not old.value:
+            old = old.inputs[0]  # It was made here, and repeated writes must not build a chain.
+        return Node(IDENTITY, (old,), NO_PARAMS, old.shape, old.dtype, value.value, old.tracked & tapes)
+    with setting(recording=tapes, detaching=False, observer=None):
+        zero = stop_gradient(old) - old  # NaN where `old` is not finite.
+        return stop_gradient(value) - where(zero <= 0, zero, 0)
+
+
 def mutate(function: str, tensor: Tensor, node: Node, *, augmented: bool = False) -> Tensor:
     """A user's in-place operation, whose result `node` has the tensor's shape and type. `augmented` is for `+=`."""
-    if type(tensor) is _Data:
-        if read(tensor._target) is not tensor._seen:
-            raise RuntimeError(f"{function}: the tensor has changed since this `.data` was taken; take `.data` again")
-        node = stop_gradient(node)
-        assign(tensor._target, node)
-        tensor._seen = read(tensor._target)
-    elif tensor._base is not None and tensor._base() is not None and (tensor._sealed or not augmented):
+    if tensor._base is not None and tensor._base() is not None and (tensor._sealed or not augmented):
         raise RuntimeError(
             f"{function}: this tensor is a view of another (by indexing, reshaping, detach or state_dict), and the "
             "write would not reach that one. Write to the original in one step, as in x[0, 1] = 5 or "
             "p.data[...] = 0, or use load_state_dict; to change this one alone, take .clone() first"
         )
-    elif context.recording & AUTOGRAD and is_leaf(read(tensor)):
-        raise RuntimeError(
-            f"{function}: this tensor requires a gradient, so changing it in place would lose it; "
-            "do it under `with gk.no_grad():`, or through `.data`"
-        )
+    if type(tensor) is _Data:
+        if read(tensor._target) is not tensor._seen:
+            raise RuntimeError(f"{function}: the tensor has changed since this `.data` was taken; take `.data` again")
+        node = stop_gradient(node)
+        assign(tensor._target, _keeping_history(tensor._target, node))
+        tensor._seen = read(tensor._target)
+    elif context.detaching:
+        node = _keeping_history(tensor, node)
+    elif (old := read(tensor)).owner is not None:
+        if context.recording & AUTOGRAD and is_leaf(old):
+            raise RuntimeError(
+                f"{function}: this tensor requires a gradient, so changing it in place would lose it; "
+                "do it under `with gk.no_grad():`, or through `.data`"
+            )
+        if old.owner() is tensor and not is_leaf(old) and node.tracked:  # `retain_grad` follows the tensor.
+            node.owner, old.owner = old.owner, None
     assign(tensor, node)
     return tensor
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from gradkiln.array.operands import Scalar, is_weak, node_of
 from gradkiln.array.tensor import Tensor, read, value_of, wrap
+from gradkiln.core.context import context
 from gradkiln.core.dtypes import float64
 
 
 def _plain(name: str, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    if value.requires_grad:
+    if value.requires_grad and not context.detaching:
         raise TypeError(f"{name}: NumPy would lose this tensor's derivative; use gk's functions, or .detach() it first")
     return value_of(name, value)
 

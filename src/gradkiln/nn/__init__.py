@@ -1,5 +1,8 @@
 """Layers, losses and models, with PyTorch's names, arguments and weight layouts."""
 
+from typing import TYPE_CHECKING
+
+from gradkiln.array.advice import missing_in
 from gradkiln.array.tensor import Parameter
 from gradkiln.nn import functional, init, utils
 from gradkiln.nn.activations import (
@@ -110,3 +113,7 @@ __all__ = [
     "init",
     "utils",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

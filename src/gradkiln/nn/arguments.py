@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from gradkiln.array.operands import node_of
 from gradkiln.array.tensor import Tensor, mutate, wrap
 from gradkiln.core.basics import reshape
-from gradkiln.core.context import user_source
 from gradkiln.core.dtypes import DType, as_dtype, default_float
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.host import check
-from gradkiln.primitives.movement import size_value
-from gradkiln.primitives.reductions import reduce_sum
 
 
 def float_type(function: str, dtype: Any) -> DType:
@@ -94,10 +89,6 @@ def along(vector: Node, axis: int, rank: int) -> Node:
     return reshape(vector, vector.shape + (1,) * (rank - axis - 1))
 
 
-def average(x: Node, axes: Sequence[int]) -> Node:
-    return reduce_sum(x, axes) / size_value(math.prod(x.shape[axis] for axis in axes), x.dtype)
-
-
 def deliver(function: str, input: Any, result: Node, inplace: bool) -> Tensor:
     """The result as a new tensor, or with `inplace` as the new value of `input`."""
     if not inplace:
@@ -110,8 +101,3 @@ def deliver(function: str, input: Any, result: Node, inplace: bool) -> Tensor:
 def require_within(function: str, name: str, x: Node, low: int, high: int, remedy: str) -> None:
     """Raise, now or when compiled code runs, if an element is out of range. NaN passes, to show in the result."""
     check(~((x < low) | (x > high)), f"{function}: the {name} has values outside [{low}, {high}]; {remedy}", ValueError)
-
-
-def warn(message: str) -> None:
-    """Warn at the user's line, however deep the call."""
-    warnings.warn_explicit(message, UserWarning, *(user_source() or (__file__, 0)))

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkiln.array.operands import as_tensor, eagerly, node_of
+from gradkiln.array.statistics import mean_over
 from gradkiln.array.tensor import Tensor, read, wrap
 from gradkiln.core.basics import reshape
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
 from gradkiln.nn import functional, init
-from gradkiln.nn.arguments import average, check_choice, refuse, whole_number
+from gradkiln.nn.arguments import check_choice, refuse, whole_number
 from gradkiln.nn.basic import Dropout, Linear
 from gradkiln.nn.containers import ModuleList
 from gradkiln.nn.functional.attention import attention_weights, mask_node
@@ -139,7 +140,7 @@ class MultiheadAttention(Layer):
         output = self.out_proj(wrap(reshape(contract(weights, values, pairs, by_key, by_query), projected[0].shape)))
         if not need_weights:
             return output, None
-        return output, wrap(average(weights, (len(batch),)) if average_attn_weights else weights)
+        return output, wrap(mean_over(weights, (len(batch),)) if average_attn_weights else weights)
 
 
 class TransformerEncoderLayer(Module):

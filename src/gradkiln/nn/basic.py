@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from gradkiln.array.operands import eagerly, node_of
-from gradkiln.array.tensor import Parameter, Tensor, assign, read, view_of
-from gradkiln.core.basics import reshape, where
+from gradkiln.array.manipulation import flatten, unflatten
+from gradkiln.array.operands import eagerly
+from gradkiln.array.tensor import Parameter, Tensor, assign, read
+from gradkiln.core.basics import where
 from gradkiln.core.node import stop_gradient
-from gradkiln.core.shapes import as_shape, normalize_axis
+from gradkiln.core.shapes import as_shape
 from gradkiln.nn import functional, init
 from gradkiln.nn.arguments import float_input, refuse
 from gradkiln.nn.functional.dense import padding_row
@@ -126,11 +127,7 @@ class Flatten(Layer):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Any) -> Tensor:
-        x = node_of("Flatten", input)
-        start, end = (normalize_axis("Flatten", axis, x.ndim or 1) for axis in (self.start_dim, self.end_dim))
-        if start > end:
-            raise ValueError(f"Flatten: start_dim={start} comes after end_dim={end} in shape {x.shape}; swap them")
-        return view_of(input, reshape(x, (*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])))
+        return flatten(input, self.start_dim, self.end_dim)
 
 
 class Unflatten(Layer):
@@ -141,13 +138,4 @@ class Unflatten(Layer):
         self.dim, self.unflattened_size = dim, as_shape("Unflatten", unflattened_size, allow_unknown=True)
 
     def forward(self, input: Any) -> Tensor:
-        x = node_of("Unflatten", input)
-        axis = normalize_axis("Unflatten", self.dim, x.ndim)
-        known = abs(math.prod(self.unflattened_size)) or 1
-        sizes = tuple(x.shape[axis] // known if size == -1 else size for size in self.unflattened_size)
-        if math.prod(sizes) != x.shape[axis] or self.unflattened_size.count(-1) > 1:
-            raise ValueError(
-                f"Unflatten: axis {axis} of shape {x.shape} does not split into {self.unflattened_size}; "
-                "the sizes must multiply to its length"
-            )
-        return view_of(input, reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])))
+        return unflatten(input, self.dim, self.unflattened_size)

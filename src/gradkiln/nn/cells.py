@@ -41,20 +41,19 @@ class Gated(Layer):
     """What a cell and a layer of one kind share. A state is a list of nodes here, with the output first."""
 
     _gates = 1
-    proj_size = 0
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
+    def __init__(self, input_size: int, hidden_size: int, bias: bool, proj_size: int = 0) -> None:
         super().__init__()
         self.input_size = whole_number(type(self).__name__, "input_size", input_size, 0)
         self.hidden_size = whole_number(type(self).__name__, "hidden_size", hidden_size)
-        self.bias = bias
+        self.bias, self.proj_size = bias, whole_number(type(self).__name__, "proj_size", proj_size, 0)
 
-    def state_sizes(self) -> tuple[int, ...]:
+    def _state_sizes(self) -> tuple[int, ...]:
         """The width of each part of the state."""
         return (self.hidden_size,)
 
     def _make_weights(self, suffix: str, inputs: int, device: Any, dtype: Any) -> None:
-        rows, outputs = self._gates * self.hidden_size, self.state_sizes()[0]
+        rows, outputs = self._gates * self.hidden_size, self._state_sizes()[0]
         bias = (rows,) if self.bias else None
         shapes = [(rows, inputs), (rows, outputs), bias, bias, (outputs, self.hidden_size) if self.proj_size else None]
         for name, shape in zip(Weights._fields, shapes):
@@ -70,7 +69,7 @@ class Gated(Layer):
 
     def _start(self, given: Any, x: Node, leading: Shape) -> list[Node]:
         """The state that the caller gave, or zeros."""
-        name, shapes = type(self).__name__, [(*leading, width) for width in self.state_sizes()]
+        name, shapes = type(self).__name__, [(*leading, width) for width in self._state_sizes()]
         if given is None:
             return [zeros(shape, x.dtype) for shape in shapes]
         if len(shapes) == 2 and not (isinstance(given, tuple | list) and len(given) == 2):
@@ -128,7 +127,7 @@ class GRUStep(Gated):
 class LSTMStep(Gated):
     _gates = 4
 
-    def state_sizes(self) -> tuple[int, ...]:
+    def _state_sizes(self) -> tuple[int, ...]:
         return self.proj_size or self.hidden_size, self.hidden_size
 
     def _step(self, drive: Node, state: Sequence[Node], weights: Weights) -> list[Node]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkiln.array.operands import node_of
-from gradkiln.array.tensor import Tensor, assign
+from gradkiln.array.tensor import Tensor, assign, unshared
 from gradkiln.core.basics import cast
 from gradkiln.core.node import Node, stop_gradient
 
@@ -24,7 +24,7 @@ def _node(name: str, value: Any) -> Node:
         value = (value.double() if value.is_floating_point() else value).numpy()
     if isinstance(value, np.ndarray) and value.dtype == np.float16:
         value = value.astype(np.float32)
-    return stop_gradient(node_of(f"load_state_dict: {name!r}", value))
+    return stop_gradient(unshared(value, node_of(f"load_state_dict: {name!r}", value)))
 
 
 def load_state(owner: str, own: Mapping[str, Tensor], given: Mapping[str, Any], strict: bool) -> IncompatibleKeys:

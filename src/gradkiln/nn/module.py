@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from gradkiln.array import tree
+from gradkiln.array.advice import explain_missing
+from gradkiln.array.autograd import clear_gradients
+from gradkiln.array.interchange import type_and_device
 from gradkiln.array.operands import node_of
 from gradkiln.array.scope import attributes
 from gradkiln.array.stateful import Stateful
 from gradkiln.array.tensor import Parameter, Tensor, assign, read, view_of, wrap
 from gradkiln.core import dtypes
-from gradkiln.core.basics import cast, transfer, zeros
+from gradkiln.core.basics import cast, transfer
 from gradkiln.core.context import context
-from gradkiln.core.devices import as_device
 from gradkiln.core.node import stop_gradient
 from gradkiln.nn.arguments import float_type
 from gradkiln.nn.loading import IncompatibleKeys, load_state
@@ -243,35 +245,22 @@ class Module(Stateful):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self.parameters():
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad = wrap(zeros(parameter.shape, parameter.dtype))
+        clear_gradients(self.parameters(), set_to_none)
 
     def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> Self:
         """Move parameters, gradients and buffers to `device`, and floats to `dtype`. They stay the same objects."""
-        for target in targets:
-            if isinstance(target, str) and not target.startswith(("float", "double", "int", "uint")):
-                device = target
-            else:
-                dtype, device = (target.dtype, target.device) if isinstance(target, Tensor) else (target, device)
-        device = as_device("to", device)
+        dtype, device = type_and_device(targets, dtype, device)
+        dtype = None if dtype is None else float_type("to", dtype)
         for tensor in [*self.parameters(), *self.buffers()]:
-            if device not in (None, tensor.device) and context.scope is None:
-                gradient = tensor.grad
-                assign(tensor, stop_gradient(read(tensor)), device)
+            wanted = dtype if dtype is not None and tensor.dtype.kind == "f" else tensor.dtype
+            place = device if context.scope is None and device != tensor.device else None
+            if place is None and wanted == tensor.dtype:
+                continue
+            gradient = tensor.grad
+            assign(tensor, stop_gradient(cast(read(tensor), wanted)), place)
+            if place is not None:
                 tensor._grad_cell = None  # It would keep compiled steps on the old device.
-                tensor.grad = None if gradient is None else wrap(transfer(read(gradient), device))
-        if dtype is None:
-            return self
-        dtype = float_type("to", dtype)
-        for tensor in [*self.parameters(), *self.buffers()]:
-            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
-                gradient = tensor.grad
-                assign(tensor, stop_gradient(cast(read(tensor), dtype)))
-                if gradient is not None:
-                    tensor.grad = wrap(cast(read(gradient), dtype))
+            tensor.grad = None if gradient is None else wrap(transfer(cast(read(gradient), wanted), place))
         return self
 
     def float(self) -> Self:
@@ -376,3 +365,4 @@ def _join(outline: _Outline, leaves: Iterable[Any]) -> Module:
 
 
 tree.register(Module, _split, _join)
+explain_missing(Module)

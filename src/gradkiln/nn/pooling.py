@@ -75,6 +75,16 @@ class AvgPool1d(_AveragePool):
 
     _rank = 1
 
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)
+
 
 class AvgPool2d(_AveragePool):
     """The mean of each window over the last two axes."""

@@ -65,7 +65,7 @@ class Recurrence(Layer):
                     f"Recurrence: the size of {type(cell).__name__}'s state is not known; pass it as initial_state, "
                     "as in Recurrence(cell, 64) or Recurrence(cell, (64, 64))"
                 )
-            sizes = cell.state_sizes()
+            sizes = cell._state_sizes()
             initial_state = sizes if len(sizes) > 1 else sizes[0]
         self._is_tuple = isinstance(initial_state, tuple)
         parts = initial_state if self._is_tuple else (initial_state,)

@@ -7,8 +7,9 @@ from typing import Any
 from gradkiln.array.operands import node_of
 from gradkiln.array.tensor import Tensor, read, wrap
 from gradkiln.core.basics import reshape
+from gradkiln.core.context import warn
 from gradkiln.core.node import Node
-from gradkiln.nn.arguments import warn, whole_number
+from gradkiln.nn.arguments import whole_number
 from gradkiln.nn.cells import Gated, GRUStep, LSTMStep, PlainStep, Weights
 from gradkiln.nn.functional.noise import drop
 from gradkiln.nn.functional.sequences import checked_lengths, masked, run_over_time, swap_time, valid_steps
@@ -33,17 +34,16 @@ class _Recurrent(Gated):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, bias)
+        super().__init__(input_size, hidden_size, bias, proj_size)
         name = type(self).__name__
         self.num_layers = whole_number(name, "num_layers", num_layers)
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        self.proj_size = whole_number(name, "proj_size", proj_size, 0)
         if proj_size and (proj_size >= hidden_size or not isinstance(self, LSTMStep)):
             raise ValueError(f"{name}: got proj_size={proj_size}; only an LSTM takes one, below its hidden_size")
         if num_layers == 1 and not isinstance(dropout, Tensor) and dropout:
             warn(f"{name}: dropout={dropout} acts between layers, so it does nothing with num_layers=1")
         for layer in range(num_layers):
-            inputs = len(self._directions()) * self.state_sizes()[0] if layer else input_size
+            inputs = len(self._directions()) * self._state_sizes()[0] if layer else input_size
             for direction in self._directions():
                 self._make_weights(f"_l{layer}{direction}", inputs, device, dtype)
         self._initialize()

@@ -1,7 +1,14 @@
 """Optimisers and learning-rate schedules, with PyTorch's names, defaults and state dicts."""
 
+from typing import TYPE_CHECKING
+
+from gradkiln.array.advice import missing_in
 from gradkiln.optim import lr_scheduler
 from gradkiln.optim.algorithms import SGD, Adam, AdamW, RMSprop
 from gradkiln.optim.optimizer import Optimizer
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

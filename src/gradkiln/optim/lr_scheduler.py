@@ -6,8 +6,9 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gradkiln.array.advice import missing_in
 from gradkiln.array.operands import Scalar
 from gradkiln.array.scope import attributes
 from gradkiln.array.stateful import Stateful
@@ -402,3 +403,7 @@ class ReduceLROnPlateau(LRScheduler):
         assign(self._num_bad_epochs, where(due, 0, bad_epochs))
         assign(self._cooldown_counter, where(due, self.cooldown, maximum(cooling - 1, 0)))
         self._record(read(self._last_epoch) + 1)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

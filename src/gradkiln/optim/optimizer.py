@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from gradkiln.array.autograd import enable_grad, no_grad
+from gradkiln.array.autograd import clear_gradients, enable_grad, no_grad
 from gradkiln.array.operands import Scalar, eagerly, node_of
 from gradkiln.array.stateful import Stateful
-from gradkiln.array.tensor import Tensor, assign, read, view_of, wrap
+from gradkiln.array.tensor import Tensor, assign, read, unshared, view_of, wrap
 from gradkiln.core.basics import zeros
 from gradkiln.core.context import context
 from gradkiln.core.node import Node, stop_gradient
@@ -71,11 +71,7 @@ class Optimizer(Stateful):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients: set them to None, or else to zeros."""
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if set_to_none:
-                    parameter.grad = None
-                elif parameter.grad is not None:
-                    parameter.grad = wrap(zeros(parameter.shape, parameter.dtype))
+            clear_gradients(group["params"], set_to_none)
 
     @property
     def lr(self) -> Any:
@@ -160,7 +156,7 @@ class Optimizer(Stateful):
         state = dict(first)
         for key, value in given.items():
             if isinstance(first.get(key), Tensor):
-                node = stop_gradient(node_of(f"{place}[{key!r}]", value, first[key].dtype))
+                node = stop_gradient(unshared(value, node_of(f"{place}[{key!r}]", value, first[key].dtype)))
                 if node.shape != first[key].shape:
                     raise ValueError(f"{place}[{key!r}] has shape {node.shape}, but it must have {first[key].shape}")
                 state[key] = wrap(node, type(first[key]))

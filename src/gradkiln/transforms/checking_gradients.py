@@ -13,8 +13,6 @@ from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.dtypes import float32, float64
 from gradkiln.transforms.differentiation import jvp, vjp
 
-__all__ = ["check_grads"]
-
 Flat = Callable[..., list[Tensor]]
 
 _MODE_NAMES = {"fwd": "forward", "rev": "reverse"}

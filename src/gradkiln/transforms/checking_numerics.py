@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from gradkiln.array.modes import Mode
+from gradkiln.array.stable import is_finite, is_infinite
 from gradkiln.core.basics import cast
 from gradkiln.core.context import context, describe_source, setting
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, results
-from gradkiln.primitives.arithmetic import absolute
 from gradkiln.primitives.host import check
 from gradkiln.primitives.logic import equal, isnan
 from gradkiln.primitives.reductions import reduce_sum
 
-__all__ = ["check_numerics"]
-
 _DIVISIONS = {"divide", "floor_divide", "remainder"}
 # These only move or choose values. A NaN that stands for a missing value may pass them on its way to a `where`.
 _PASSIVE = {"assemble", "broadcast_to", "gather", "identity", "scatter", "slice", "stop_gradient", "where"}
-
-
-def _is_finite(x: Node) -> Node:
-    return absolute(x) < math.inf
 
 
 def _any_operand(test: Callable[[Node], Node], node: Node, inputs: tuple[Node, ...]) -> Node | None:
@@ -52,8 +45,8 @@ def _faults(node: Node, inputs: tuple[Node, ...], infinities: bool) -> list[tupl
         if given is not None and context.origin is None:
             faults.append((isnan(node), "NaN among the operands"))
     if infinities:
-        given = _any_operand(lambda operand: ~_is_finite(operand), node, inputs)
-        infinite = equal(absolute(node), math.inf)
+        given = _any_operand(lambda operand: ~is_finite(operand), node, inputs)
+        infinite = is_infinite(node)
         faults.append((infinite if given is None else infinite & ~given, "infinity produced"))
     return faults
 
@@ -83,7 +76,7 @@ def _observe(node: Node, inputs: tuple[Node, ...], infinities: bool) -> None:
 _OBSERVERS = {infinities: functools.partial(_observe, infinities=infinities) for infinities in (False, True)}
 
 
-class check_numerics:
+class check_numerics(Mode):
     """A context manager and decorator under which the first NaN, infinity or division by zero raises.
 
     The FloatingPointError names the operation and the line that called it, forward or backward, eager or compiled.
@@ -92,20 +85,7 @@ class check_numerics:
     """
 
     def __init__(self, *, infinities: bool = True) -> None:
-        self.infinities = bool(infinities)
-        self._outer: list[Any] = []
+        self._infinities = bool(infinities)
 
-    def __enter__(self) -> None:
-        self._outer.append(context.observer)
-        context.observer = _OBSERVERS[self.infinities]
-
-    def __exit__(self, *exception: object) -> None:
-        context.observer = self._outer.pop()
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def checked(*arguments: Any, **keywords: Any) -> Any:
-            with check_numerics(infinities=self.infinities):
-                return function(*arguments, **keywords)
-
-        return checked
+    def _setting(self) -> setting:
+        return setting(observer=_OBSERVERS[self._infinities])

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from gradkiln.array import tree
+from gradkiln.array.arguments import distinct
 from gradkiln.array.operands import is_weak, node_of
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import cast, reshape
@@ -81,7 +82,7 @@ def _scan(name: str, function: Function, init: Any, xs: Any, length: Any, revers
     leaves, slice_structure = tree.flatten(xs)
     sequences = [node_of(name, leaf) for leaf in leaves]
     lengths = {node.shape[0] if node.shape else None for node in sequences}
-    lengths |= set() if length is None else set(as_shape(name, length))
+    lengths |= set() if length is None else set(as_shape(name, (length,)))
     if len(lengths) != 1 or None in lengths:
         raise ValueError(
             f"{name}: got xs of shapes {[node.shape for node in sequences]} and length={length}; "
@@ -141,7 +142,7 @@ def while_loop(condition: Function, body: Function, init: Any, max_steps: int | 
     if max_steps is None:
         results = loops.while_loop(flagged, *operands)
     else:
-        results = _bounded(flagged, *operands, *as_shape("while_loop: max_steps", max_steps))
+        results = _bounded(flagged, *operands, *as_shape("while_loop: max_steps", (max_steps,)))
     return rebuild(structure, closure.finish(results[1:]))
 
 
@@ -157,14 +158,17 @@ def _bounded(body: Body, constants: list[Node], carries: list[Node], length: Any
 
 def fori_loop(lower: Any, upper: Any, body: Function, init: Any) -> Any:
     """Run `carry = body(i, carry)` for `lower <= i < upper`. Reverse mode needs bounds that are Python integers."""
+
+    def step(pair: Any) -> Any:
+        return pair[0] + 1, body(*pair)
+
     if isinstance(lower, Tensor) or isinstance(upper, Tensor):
         first, stop = (wrap(cast(_single("fori_loop", "bound", bound, "iu"), int64)) for bound in (lower, upper))
-        return while_loop(lambda pair: pair[0] < stop, lambda pair: (pair[0] + 1, body(*pair)), (first, init))[1]
+        return while_loop(lambda pair: pair[0] < stop, step, (first, init))[1]
     length = upper - lower
     length = 0 if is_negative(length) else length
-    return _scan("fori_loop", lambda pair, _: ((pair[0] + 1, body(*pair)), None), (lower, init), None, length, False)[
-        0
-    ][1]
+    (_, carry), _ = _scan("fori_loop", lambda pair, _: (step(pair), None), (lower, init), None, length, False)
+    return carry
 
 
 def _leading(traces: Sequence[Traced], position: int) -> Node:
@@ -173,11 +177,17 @@ def _leading(traces: Sequence[Traced], position: int) -> Node:
     return max(typed or [traced.outputs[position] for traced in traces], key=lambda output: output.dtype.kind == "f")
 
 
+def _own_node(name: str, result: Any) -> Node:
+    """A branch may hand back its operand, whose place on a tape the result must not share."""
+    node = node_of(name, result)
+    return distinct(node, node)
+
+
 def _take_branch(name: str, index: int, functions: Sequence[Function], operands: Any) -> Any:
     """Call one branch in Python. The others are traced only if a number among its results needs their type."""
     leaves, structure = tree.flatten(functions[index](*operands))
     if all(isinstance(leaf, Tensor) or not is_weak(leaf) for leaf in leaves):
-        return rebuild(structure, [node_of(name, leaf) for leaf in leaves])
+        return rebuild(structure, [_own_node(name, leaf) for leaf in leaves])
     own = trace(name, lambda: structure.unflatten(leaves), [])
     traces = [own]
     for function in [*functions[:index], *functions[index + 1 :]]:
@@ -187,7 +197,7 @@ def _take_branch(name: str, index: int, functions: Sequence[Function], operands:
     for position in range(len(leaves)):
         _settle_weak(name, own, position, _leading(traces, position))
     parts = zip(leaves, own.outputs, own.weak)
-    return rebuild(structure, [node_of(name, leaf) if number is None else node for leaf, node, number in parts])
+    return rebuild(structure, [_own_node(name, leaf) if number is None else node for leaf, node, number in parts])
 
 
 def _switch(name: str, index: Any, functions: Sequence[Function], operands: Any) -> Any:

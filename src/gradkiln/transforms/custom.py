@@ -22,8 +22,6 @@ from gradkiln.primitives.custom import CUSTOM
 from gradkiln.transforms.custom_rules import Arguments, ForwardRule, Function, ReverseRule, UserRule
 from gradkiln.transforms.tracing import Closure, rebuild, trace
 
-__all__ = ["custom_jvp", "custom_vjp"]
-
 
 class _Running(threading.local):
     """The functions whose rules are being run ahead of need. A rule may call its function, which must not recur."""

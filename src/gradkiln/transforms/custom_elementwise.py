@@ -18,8 +18,6 @@ from gradkiln.core.primitive import PRIMITIVES, Rule
 from gradkiln.primitives import definition
 from gradkiln.transforms.host import read_only
 
-__all__ = ["define_elementwise"]
-
 Derivative = Callable[..., Any]
 
 

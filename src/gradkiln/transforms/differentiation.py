@@ -242,7 +242,7 @@ def jacobian(function: Function, argnums: Positions = 0, has_aux: bool = False) 
 
 def hessian(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
     """The second derivatives, by forward mode over reverse mode."""
-    return jacfwd(jacrev(function, argnums, has_aux), argnums, has_aux)
+    return _jacobian("hessian", _jacobian("hessian", function, argnums, has_aux, False), argnums, has_aux, True)
 
 
 def stop_gradient(value: Any) -> Any:

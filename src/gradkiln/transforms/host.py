@@ -18,10 +18,8 @@ from gradkiln.core.dim import Dim
 from gradkiln.core.dtypes import as_dtype
 from gradkiln.core.node import Node, Type, apply_many, describe_type
 from gradkiln.core.primitive import Primitive
-from gradkiln.core.shapes import Shape
+from gradkiln.core.shapes import Shape, as_shape
 from gradkiln.primitives import host
-
-__all__ = ["ShapeDtypeStruct", "callback", "check", "io_callback", "print", "pure_callback"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def _call_host(
                 raise TypeError(f"{name}: the function's result is not nested as declared: {error}") from None
             return [_conform(name, *each) for each in zip(names, values, types)]
 
-    types = tuple((tuple(template.shape), as_dtype(name, template.dtype)) for template in templates)
+    types = tuple((as_shape(name, template.shape), as_dtype(name, template.dtype)) for template in templates)
     return result_structure.unflatten(map(wrap, apply_many(primitive, operands, {"function": run, "types": types})))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkiln.array import tree
+from gradkiln.array.arguments import derived
 from gradkiln.array.operands import node_of
 from gradkiln.array.scope import StreamPosition
 from gradkiln.array.tensor import wrap
@@ -87,9 +88,9 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             if axis is None and flag:
                 raise ValueError("vmap: out_axes is None for a result that differs between examples; give it an axis")
             if axis is None:
-                return wrap(node)
-            node = with_batch(node, flag, sizes[0])
-            return wrap(move_axis(node, 0, normalize_axis("vmap", axis, node.ndim)))
+                return derived(node, node)
+            stacked = with_batch(node, flag, sizes[0])
+            return derived(node, move_axis(stacked, 0, normalize_axis("vmap", axis, stacked.ndim)))
 
         if isinstance(out_axes, int | None):
             placements = [out_axes] * len(outputs)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gradkiln.array.arguments import derived
 from gradkiln.array.linalg.operands import check_matrices, float_matrices
 from gradkiln.array.operands import floating, node_of, promoted
 from gradkiln.array.tensor import Tensor, wrap
@@ -83,4 +84,4 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     result = base if n else identity_like(base)
     for bit in f"{n:b}"[1:]:
         result = product(result, result, base) if bit == "1" else product(result, result)
-    return wrap(result)
+    return derived(base, result)

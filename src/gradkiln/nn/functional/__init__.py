@@ -1,5 +1,8 @@
 """Layers and losses as plain functions, with PyTorch's names and arguments."""
 
+from typing import TYPE_CHECKING
+
+from gradkiln.array.advice import missing_in
 from gradkiln.nn.functional.activations import (
     elu,
     gelu,
@@ -92,3 +95,7 @@ __all__ = [
     "tanh",
     "threshold",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

@@ -11,7 +11,7 @@ from gradkiln.core.basics import cast, reshape, where
 from gradkiln.core.dtypes import int32, int64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import kept_shape, without
-from gradkiln.nn.arguments import along, check_fraction, float_input, number, require_within
+from gradkiln.nn.arguments import along, check_fraction, float_input, number, require_within, whole_number
 from gradkiln.nn.functional.losses import floored, reduced
 from gradkiln.primitives.indexing import checked_index
 from gradkiln.primitives.logic import equal, not_equal
@@ -42,6 +42,7 @@ def _class_loss(
     axis, dtype = min(1, scores.ndim - 1), scores.dtype
     axes, classes = (axis,), scores.shape[axis]
     check_fraction(function, "label_smoothing", smoothing)
+    ignore_index = whole_number(function, "ignore_index", ignore_index, -(2**63))
     smooths = isinstance(smoothing, Tensor) or smoothing != 0
     smoothing = number(function, smoothing, dtype)
     if weight is not None:

@@ -7,11 +7,13 @@ from typing import Any
 
 from gradkiln.array.operands import node_of, promoted
 from gradkiln.array.stable import softplus
+from gradkiln.array.statistics import mean_over
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import where
+from gradkiln.core.context import warn
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes
-from gradkiln.nn.arguments import average, check_choice, float_input, number, require_within, warn
+from gradkiln.nn.arguments import check_choice, float_input, number, require_within
 from gradkiln.primitives.arithmetic import absolute
 from gradkiln.primitives.logic import equal
 from gradkiln.primitives.movement import size_value
@@ -29,7 +31,7 @@ def reduced(function: str, losses: Node, reduction: str) -> Tensor:
     check_choice(function, "reduction", reduction, REDUCTIONS)
     if reduction == "none":
         return wrap(losses)
-    return wrap((average if reduction == "mean" else reduce_sum)(losses, range(losses.ndim)))
+    return wrap((mean_over if reduction == "mean" else reduce_sum)(losses, range(losses.ndim)))
 
 
 def _difference(function: str, input: Any, target: Any) -> Node:

@@ -11,11 +11,12 @@ import numpy as np
 from gradkiln.array.autograd import no_grad
 from gradkiln.array.linalg.norms import vector_norm
 from gradkiln.array.operands import node_of
+from gradkiln.array.statistics import mean_over
 from gradkiln.array.tensor import Tensor, mutate, read, wrap
 from gradkiln.core.basics import reshape, where
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import Shape, as_shape, normalize_axes
-from gradkiln.nn.arguments import along, average, float_input, number, weight_for, whole_number
+from gradkiln.nn.arguments import along, float_input, number, weight_for, whole_number
 from gradkiln.primitives.movement import size_value
 from gradkiln.primitives.reductions import restore_axes
 from gradkiln.primitives.transcendental import sqrt
@@ -25,9 +26,9 @@ Axes = tuple[int, ...]
 
 def _moments(x: Node, axes: Axes) -> tuple[Node, Node, Node]:
     """`x` less its mean, the mean and the biased variance, all of the rank of `x`."""
-    mean = restore_axes(average(x, axes), x, axes)
+    mean = restore_axes(mean_over(x, axes), x, axes)
     centred = x - mean
-    return centred, mean, restore_axes(average(centred * centred, axes), x, axes)
+    return centred, mean, restore_axes(mean_over(centred * centred, axes), x, axes)
 
 
 def _scaled(function: str, centred: Node, variance: Node, eps: Any) -> Node:
@@ -71,7 +72,7 @@ def rms_norm(input: Any, normalized_shape: int | Sequence[int], weight: Any = No
     x = float_input("rms_norm", input)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    scaled = _scaled("rms_norm", x, restore_axes(average(x * x, axes), x, axes), eps)
+    scaled = _scaled("rms_norm", x, restore_axes(mean_over(x * x, axes), x, axes), eps)
     return wrap(_affine("rms_norm", scaled, weight, None, shape, axes[0]))
 
 

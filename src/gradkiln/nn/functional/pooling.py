@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.array.arguments import derived
+from gradkiln.array.manipulation import resized
+from gradkiln.array.statistics import mean_over
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import beside, reshape, where
 from gradkiln.core.dtypes import lowest
 from gradkiln.core.node import Node, constant
 from gradkiln.core.shapes import kept_shape
-from gradkiln.nn.arguments import along, average, float_input, per_axis, refuse, whole_number
+from gradkiln.nn.arguments import along, float_input, per_axis, refuse, whole_number
 from gradkiln.nn.functional.convolution import Sizes, check_fit, sliding, spatial_input
 from gradkiln.nn.functional.padding import Widths, padded
 from gradkiln.primitives.indexing import gather
@@ -98,20 +101,20 @@ def _uneven_average(x: Node, axis: int, count: int) -> Node:
 
 def adaptive_average_pool(rank: int, input: Any, output_size: int | Sequence[int | None]) -> Tensor:
     function = f"adaptive_avg_pool{rank}d"
-    x = spatial_input(function, wrap(float_input(function, input)), rank)
+    source = x = spatial_input(function, wrap(float_input(function, input)), rank)
     if 0 in x.shape[-rank:]:
         raise ValueError(f"{function}: got shape {x.shape}, which has nothing to average; pass a longer input")
     if isinstance(output_size, tuple | list) and len(output_size) == rank:
         output_size = [length if size is None else size for size, length in zip(output_size, x.shape[-rank:])]
     counts = dict(enumerate(per_axis(function, "output_size", output_size, rank), x.ndim - rank))
     whole = tuple(axis for axis, count in counts.items() if count == 1)
-    x = reshape(average(x, whole), kept_shape(x.shape, whole)) if whole else x
+    x = reshape(mean_over(x, whole), kept_shape(x.shape, whole)) if whole else x
     for axis, count in counts.items():
         if x.shape[axis] % count != 0:
             x = _uneven_average(x, axis, count)
         elif x.shape[axis] != count:
-            x = average(reshape(x, (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])), (axis + 1,))
-    return wrap(x)
+            x = mean_over(reshape(x, resized(x.shape, axis, count, x.shape[axis] // count)), (axis + 1,))
+    return derived(source, x)
 
 
 def max_pool1d(

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkiln.array import tree
+from gradkiln.array.arguments import derived
 from gradkiln.array.operands import node_of
+from gradkiln.array.statistics import mean_over
 from gradkiln.array.tensor import Tensor, read, wrap
 from gradkiln.core.basics import cast, reshape, where
 from gradkiln.core.dtypes import int64, lowest
 from gradkiln.core.node import Node
-from gradkiln.nn.arguments import along, average, check_choice, float_input
+from gradkiln.nn.arguments import along, check_choice, float_input
 from gradkiln.nn.functional.dense import integer_input
 from gradkiln.primitives.host import check
 from gradkiln.primitives.logic import equal
@@ -78,11 +80,11 @@ def pool_over_time(input: Any, pool: str, lengths: Any = None, batch_first: bool
     ends = None if lengths is None else checked_lengths(function, lengths, steps, x.shape[1:2], int(pool != "stack"))
     valid = None if ends is None else valid_steps(ends, steps)
     if pool == "stack":
-        return wrap(swap_time(masked(valid, x), batch_first))
+        return derived(x, swap_time(masked(valid, x), batch_first))
     if pool == "max":
         return wrap(reduce_max(masked(valid, x, lowest(x.dtype)), (0,), first=True))
     if ends is None:
-        return wrap(average(x, (0,)) if pool == "mean" else reshape(slice_axis(x, 0, steps - 1, 1), x.shape[1:]))
+        return wrap(mean_over(x, (0,)) if pool == "mean" else reshape(slice_axis(x, 0, steps - 1, 1), x.shape[1:]))
     if pool == "mean":
         return wrap(reduce_sum(masked(valid, x), (0,)) / along(cast(ends, x.dtype), 0, x.ndim - 1))
     return wrap(reduce_sum(masked(equal(along(iota(steps), 0, 2), ends - 1), x), (0,)))

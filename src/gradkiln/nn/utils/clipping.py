@@ -18,8 +18,6 @@ from gradkiln.primitives.arithmetic import absolute, maximum, minimum
 from gradkiln.primitives.reductions import reduce_max, reduce_sum
 from gradkiln.primitives.transcendental import power, sqrt
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
-
 
 def _gradients(function: str, parameters: Tensor | Iterable[Tensor], limit: Any, foreach: Any) -> dict[Tensor, Node]:
     if foreach:

@@ -1,0 +1,56 @@
+"""Settings of the thread that hold for a `with` block or a decorated function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from gradkiln.core.context import setting
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.settings: list[setting] = []
+
+
+_entered = _Entered()
+
+
+class Mode:
+    """A context manager and decorator. It holds no state, so one object may be nested, or shared among threads."""
+
+    def _setting(self) -> setting:
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        change = self._setting()
+        change.__enter__()
+        _entered.settings.append(change)
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.settings.pop().__exit__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with self:
+                return function(*arguments, **keywords)
+
+        def generate(*arguments: Any, **keywords: Any) -> Generator[Any, Any, Any]:
+            # The mode holds while the generator runs, and not while it waits.
+            steps = function(*arguments, **keywords)
+            resume, message = steps.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(message)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, message = steps.send, (yield item)
+                except BaseException as error:
+                    resume, message = steps.throw, error
+
+        return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
