@@ -159,6 +159,8 @@ def test_lists_lose_no_digits_to_the_default_type():
     results = x + tenths, gk.where(x > 0, x, tenths), gk.stack([x, tenths])[1]
     assert [result.tolist() for result in results] == [tenths] * 3
     assert gk.tensor([tenths, np.array(tenths)]).tolist() == [tenths] * 2
+    assert x.add(tenths, alpha=1).tolist() == x.scatter(0, [0, 1], tenths).tolist() == tenths
+    assert gk.trapezoid(x + 1, [0, 0.1]).item() == gk.trapezoid([1, 1], np.array([0, 0.1])).item() == 0.1
     assert x.clone().add_([1, 2], alpha=2).tolist() == [2, 4]
 
 

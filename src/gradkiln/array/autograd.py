@@ -37,8 +37,9 @@ class _Recording(Mode):
         mode = super().__new__(cls)
         return mode if function is None else mode(function)
 
-    def _setting(self) -> setting:
-        return setting(recording=(2 << context.depth) - 1 if self._enabled else 0, detaching=not self._enabled)
+    def _switch_on(self) -> None:
+        context.recording = (2 << context.depth) - 1 if self._enabled else 0
+        context.detaching = not self._enabled
 
 
 class no_grad(_Recording):

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
-from gradkiln.core.context import setting
+from gradkiln.core.context import context
 
 
 class _Entered(threading.local):
     def __init__(self) -> None:
-        self.settings: list[setting] = []
+        self.outer: list[tuple[int, bool, Any]] = []
 
 
 _entered = _Entered()
@@ -22,16 +22,16 @@ _entered = _Entered()
 class Mode:
     """A context manager and decorator. It holds no state, so one object may be nested, or shared among threads."""
 
-    def _setting(self) -> setting:
+    def _switch_on(self) -> None:
+        """Change the context's `recording`, `detaching` or `observer`."""
         raise NotImplementedError
 
     def __enter__(self) -> None:
-        change = self._setting()
-        change.__enter__()
-        _entered.settings.append(change)
+        _entered.outer.append((context.recording, context.detaching, context.observer))
+        self._switch_on()
 
     def __exit__(self, *exception: object) -> None:
-        _entered.settings.pop().__exit__()
+        context.recording, context.detaching, context.observer = _entered.outer.pop()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:

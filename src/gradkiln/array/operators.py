@@ -87,7 +87,7 @@ def _operator(function: elementwise.Binary, primitive: Primitive | None, reflect
 
 def store(function: str, x: Tensor, result: Tensor, *, augmented: bool = False) -> Tensor:
     """Write `result` into `x`, whose shape and type must be able to hold it."""
-    node, shape, dtype = read(result), x.shape, x.dtype
+    node, (shape, dtype) = read(result), read(x).type
     if node.shape != shape:
         raise ValueError(f"{function}: a result of shape {node.shape} does not fit in {shape}; assign it to a new name")
     if node.dtype != dtype and not np.can_cast(node.dtype, dtype, "same_kind"):

@@ -22,7 +22,7 @@ from gradkiln.array import (
 )
 from gradkiln.array.arguments import listed
 from gradkiln.array.linalg.norms import vector_norm
-from gradkiln.array.operands import as_tensor, is_weak
+from gradkiln.array.operands import as_tensor, promoted
 from gradkiln.array.operators import store
 from gradkiln.array.tensor import Tensor, read, rebind, wrap
 from gradkiln.core import dtypes
@@ -33,9 +33,9 @@ from gradkiln.core.shapes import normalize_axis
 from gradkiln.primitives.movement import iota_along
 
 
-def _factor(function: str, value: Any) -> Any:
-    """An operand that `*` multiplies: it would repeat a list."""
-    return value if is_weak(value) else as_tensor(function, value)
+def _operand(function: str, x: Tensor, value: Any) -> Any:
+    """`value`, ready for arithmetic before it meets x. As a list it would be repeated by `*`."""
+    return wrap(promoted(function, x, value)[1]) if isinstance(value, list | tuple) else value
 
 
 def _places(function: str, x: Tensor, dim: int, index: Any) -> tuple[Tensor, ...]:
@@ -55,7 +55,7 @@ def _places(function: str, x: Tensor, dim: int, index: Any) -> tuple[Tensor, ...
 def _scattered(function: str, x: Tensor, dim: int, index: Any, source: Any) -> tuple[indexing.At, Any]:
     """Where to write, and as much of `source` as the index covers."""
     places = _places(function, x, dim, index)
-    source, shape = _factor(function, source), places[dim].shape
+    source, shape = _operand(function, x, source), places[dim].shape
     if getattr(source, "ndim", 0):
         if source.ndim != len(shape) or any(is_negative(size - used) for size, used in zip(source.shape, shape)):
             raise ValueError(f"{function}: a source of shape {source.shape} must cover the index, of shape {shape}")
@@ -240,19 +240,19 @@ class Methods:
 
     def add(self: Any, other: Any, *, alpha: Any = None) -> Tensor:
         """self + alpha * other."""
-        return self + (other if alpha is None else _factor("add", other) * alpha)
+        return self + (other if alpha is None else _operand("add", self, other) * alpha)
 
     def sub(self: Any, other: Any, *, alpha: Any = None) -> Tensor:
         """self - alpha * other."""
-        return self - (other if alpha is None else _factor("sub", other) * alpha)
+        return self - (other if alpha is None else _operand("sub", self, other) * alpha)
 
     def addcmul(self: Any, first: Any, second: Any, /, *, value: Any = 1) -> Tensor:
         """self + value * first * second."""
-        return self + value * _factor("addcmul", first) * second
+        return self + value * _operand("addcmul", self, first) * second
 
     def addcdiv(self: Any, first: Any, second: Any, /, *, value: Any = 1) -> Tensor:
         """self + value * first / second."""
-        return self + value * _factor("addcdiv", first) / second
+        return self + value * _operand("addcdiv", self, first) / second
 
     def lerp(self: Any, end: Any, weight: Any) -> Tensor:
         """The point the fraction `weight` of the way to `end`."""

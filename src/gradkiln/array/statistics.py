@@ -273,6 +273,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     axis = normalize_axis("trapezoid", axis, heights.ndim)
     if x is not None:
         points = node_of("trapezoid", x)
+        if isinstance(x, list | tuple) and points.dtype.kind == "f":  # Read again, with all the digits that y has.
+            heights, points = promoted("trapezoid", wrap(heights), x)
         along = points.shape + (1,) * (heights.ndim - axis - 1) if points.ndim == 1 else points.shape
         dx = diff(wrap(reshape(points, along)), axis=axis - heights.ndim)
     later, earlier = _neighbours(heights, axis)

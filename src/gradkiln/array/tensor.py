@@ -431,9 +431,12 @@ def assign(tensor: Tensor, node: Node, device: str | None = None) -> None:
 
 def _keeping_history(tensor: Tensor, value: Node) -> Node:
     """An unrecorded write to a computed tensor changes its value alone: derivatives pass through, as in PyTorch."""
-    old, scope, tapes = read(tensor), context.scope, (2 << context.depth) - 1
+    old = read(tensor)
+    if is_leaf(old) or old.dtype.kind != "f":
+        return value
+    scope, tapes = context.scope, (2 << context.depth) - 1
     may_be_tracked = scope is not None and scope.hides_tapes and scope is tensor._scope and old.value is None
-    if not (old.tracked & tapes or may_be_tracked) or is_leaf(old) or old.dtype.kind != "f":
+    if not (old.tracked & tapes or may_be_tracked):
         return value
     if old.value is not None and value.value is not None:
         if old.primitive is IDENTITY and old.owner is None and old.inputs[0].value is not old.value:

@@ -87,5 +87,5 @@ class check_numerics(Mode):
     def __init__(self, *, infinities: bool = True) -> None:
         self._infinities = bool(infinities)
 
-    def _setting(self) -> setting:
-        return setting(observer=_OBSERVERS[self._infinities])
+    def _switch_on(self) -> None:
+        context.observer = _OBSERVERS[self._infinities]
