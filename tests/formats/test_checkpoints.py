@@ -154,3 +154,12 @@ def test_resuming_in_a_new_process_in_any_order_gives_the_same_bits(path):
     for number in range(24):
         np.testing.assert_equal(*map(safetensors.numpy.load_file, (f"{path}.{number}", path)))
     assert gk.load(f"{path}.0")["schedule"]["last_epoch"] == 4
+
+
+def test_an_array_loads_into_a_tensor_unless_its_fractions_would_be_lost(path):
+    gk.save(np.array([1.5, 2.0]), path)
+    floats, integers = gk.zeros(2), gk.tensor([0, 0])
+    gk.load(path, into=floats)
+    with pytest.raises(ValueError, match=r"got float64\[2\] for a tensor of int64\[2\]"):
+        gk.load(path, into=integers)
+    assert (floats.tolist(), integers.tolist()) == ([1.5, 2], [0, 0])

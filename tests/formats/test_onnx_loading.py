@@ -281,3 +281,10 @@ def test_split_counts_the_outputs_that_are_left_out():
     proto = parse("g (float[6] x) => (float[2] a, float[2] b) { a, b = Split <num_outputs = 3> (x) }")
     proto.graph.node[0].output.append("")
     assert [part.tolist() for part in gk.onnx.load(proto)(np.arange(6.0))] == [[0, 1], [2, 3]]
+
+
+def test_integers_that_do_not_fit_an_input_are_refused():
+    model = gk.onnx.load(parse("g (uint8[1] x) => (uint8[1] y) { y = Identity (x) }"))
+    assert model(np.array([255])).tolist() == [255]
+    with pytest.raises(ValueError, match="do not fit"):
+        model(np.array([300]))

@@ -178,7 +178,7 @@ def test_weights_keep_their_names_and_constants_are_not_trained(tmp_path):
 
 
 def test_a_compiled_function_with_nested_arguments_and_odd_names(tmp_path):
-    function = gk.jit(lambda pair, scale, twice: {"b": pair[1] * scale, "a": pair[0] * (2 if twice else 1)})
+    function = gk.jit(lambda pair, scale, twice: [pair[1] * scale, (pair[0] * (2 if twice else 1),)])
     names = ["mul_1", 'a "b"', "constant_0"]
     path = tmp_path / "model.onnx"
     gk.onnx.save(function, (normal(2), normal(3)), 0.5, True, path=path, input_names=names, output_names=["1", "2"])
@@ -212,3 +212,23 @@ def test_a_refusal_leaves_the_old_file(function, options, error, message, tmp_pa
 def test_batch_sizes_must_agree(tmp_path):
     with pytest.raises(ValueError, match="dynamic_axes"):
         gk.onnx.save(gk.matmul, normal(2, 3), normal(3, 4), path=tmp_path / "model.onnx", dynamic_batch=True)
+
+
+def test_dicts_name_inputs_and_outputs_by_their_keys(tmp_path):
+    def function(batch):
+        return {"total": batch["x"] + batch["w"], "gap": batch["x"] - batch["w"]}
+
+    path, batch = tmp_path / "model.onnx", {"x": np.float32([5]), "w": np.float32([2])}
+    gk.onnx.save(function, batch, path=path)
+    found = onnxruntime.InferenceSession(path).run(["total", "gap"], {"batch_x": batch["x"], "batch_w": batch["w"]})
+    assert np.ravel(found).tolist() == [7, 3]
+    for names in ({"input_names": ["x", "w"]}, {"output_names": ["total", "gap"]}):
+        with pytest.raises(ValueError, match="named after their keys"):
+            gk.onnx.save(function, batch, path=path, **names)
+
+
+def test_a_compiled_function_needs_no_examples(tmp_path):
+    compiled = gk.jit(lambda x, scale: x * scale)
+    compiled(np.ones(2), scale=np.ones(2))
+    gk.onnx.save(compiled, path=tmp_path / "model.onnx")
+    assert gk.onnx.load(tmp_path / "model.onnx")(x=np.array([1, 2]), scale=np.array([3, 4])).tolist() == [3, 8]

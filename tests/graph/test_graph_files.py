@@ -249,3 +249,11 @@ def test_names_that_a_module_uses_get_an_underscore(path):
     assert set(loaded.state_dict()) == {"inputs_.weight", "a", "a_.b", "deepcopy__", "graph_"} and loaded() == 5
     with pytest.raises(ValueError, match=r"holds a graph; read it with gk\.load_graph"):
         gk.load(path)
+
+
+def test_a_dict_is_matched_by_its_keys(path):
+    gk.save_graph(lambda batch: batch["x"] - batch["y"], path, {"x": X, "y": X})
+    with pytest.raises(TypeError, match="in the place of 'batch_x'"):
+        gk.load_graph(path)({"z": X, "y": X})
+    gk.save_graph(lambda batch: batch["x"] * 2, path, {"x": X})
+    close(gk.load_graph(path)({"x": X}), X * 2)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.operands import array_from
-from gradkiln.array.tensor import Tensor, assign, read, value_of, wrap
+from gradkiln.array.operands import array_from, node_of
+from gradkiln.array.tensor import Tensor, assign, value_of, wrap
 from gradkiln.core.basics import cast
-from gradkiln.core.node import constant
+from gradkiln.core.node import constant, describe_type
 from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_safetensors
 from gradkiln.nn.module import Module
 
@@ -127,10 +127,12 @@ def load(path: PathLike, into: Any = None) -> Any:
 
 def _tensor_accessors(tensor: Tensor) -> Accessors:
     def take(value: Any) -> None:
-        if not isinstance(value, Tensor) or value.shape != tensor.shape:
-            found = f"shape {value.shape}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            raise ValueError(f"got {found} for a tensor of shape {tensor.shape}")
-        assign(tensor, cast(read(value), tensor.dtype))
+        if not isinstance(value, Tensor | np.ndarray):
+            raise ValueError(f"got a {type(value).__name__} for a tensor")
+        if value.shape != tensor.shape or (value.dtype.kind == "f" and tensor.dtype.kind != "f"):
+            found, wanted = (describe_type(own.shape, own.dtype) for own in (value, tensor))
+            raise ValueError(f"got {found} for a tensor of {wanted}")
+        assign(tensor, cast(node_of("load", value), tensor.dtype))
 
     return lambda: wrap(constant(value_of("load", tensor).copy())), take
 

@@ -18,7 +18,7 @@ from gradkiln.core.node import Node, apply_symbolic, describe_type, stop_gradien
 from gradkiln.core.shapes import Shape
 from gradkiln.graph import marks
 from gradkiln.graph.graph import Graph
-from gradkiln.graph.naming import StateNames, attach, positional_names
+from gradkiln.graph.naming import StateNames, attach, feed_names
 from gradkiln.graph.plan import Plan
 from gradkiln.graph.sizes import Binder, Sizes, check_kind, fed_array, size_name, sizes_from
 from gradkiln.nn.module import Module
@@ -110,8 +110,8 @@ class Function(Module):
 
     def forward(self, /, *arguments: Any, **keywords: Any) -> Any:
         feeds = self._wiring.feeds
-        if len(arguments) + len(keywords) < len(feeds):  # The function that was saved took nested arguments.
-            arguments = tuple(tree.flatten(arguments)[0])
+        if len(arguments) + len(keywords) < len(feeds) or any(isinstance(own, dict) for own in arguments):
+            arguments = self._flattened(arguments)  # The function that was saved took nested arguments.
         rest = [node.params["name"] for node in feeds[len(arguments) :]]
         if len(arguments) > len(feeds) or keywords.keys() != set(rest):
             raise TypeError(
@@ -126,6 +126,18 @@ class Function(Module):
                 for node, value in zip(feeds, values)
             ],
         )
+
+    def _flattened(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A dict's entries come in sorted order, so under other keys they would reach the wrong inputs."""
+        leaves, structure = tree.flatten(arguments)
+        for (_, *path), own in zip(structure.paths(), self.inputs):
+            ending = "_".join(map(str, ["", *path])).rstrip("_")
+            if any(isinstance(key, str) for key in path) and not f"_{own.name}".rstrip("_").endswith(ending):
+                raise TypeError(
+                    f"Function: got the entry {path} in the place of {own.name!r}; use the keys that it was saved "
+                    f"with, or pass ({', '.join(map(str, self.inputs))}) by name"
+                )
+        return tuple(leaves)
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.inputs))
@@ -142,26 +154,6 @@ def _evaluate(function: Function, *values: Tensor) -> Any:
     return wiring.structure.unflatten(wrap(next(results)) if isinstance(leaf, Node) else leaf for leaf in wiring.leaves)
 
 
-def _input_names(function: Any, arguments: Arguments) -> list[str]:
-    """The parameter's name for each run-time input, with the keys inside a nested one joined to it."""
-    declared = positional_names(function)
-    paths = (
-        [(0, index) for index in range(len(arguments.leaves))]
-        if arguments.structure is None
-        else arguments.structure.paths()
-    )
-    names: list[str] = []
-    for position in arguments.inputs:
-        by_keyword, key, *inner = paths[position]
-        name = "_".join(
-            map(str, [key if by_keyword else declared[key] if key < len(declared) else f"input{key}", *inner])
-        )
-        while name in names:
-            name += "_"
-        names.append(name)
-    return names
-
-
 def _final_value(caller: str, trace: Trace, state: State) -> Node | None:
     """What a state is after the call, also where the function stores another tensor in its attribute."""
     for owner, name, template in trace.stores:
@@ -176,12 +168,16 @@ def _final_value(caller: str, trace: Trace, state: State) -> Node | None:
     return state.final
 
 
+def plain_call(function: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """What to trace. A compiled function stands for its Python and, given no arguments, for those of its last call."""
+    if not isinstance(function, Compiled):
+        return function, positional, keywords
+    return function.function, *((positional, keywords) if positional or keywords else function.example_arguments())
+
+
 def from_callable(caller: str, function: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Function:
     """Trace a function or module on example arguments. The result has its own copies of all the state."""
-    if isinstance(function, Compiled):
-        if not positional and not keywords:
-            positional, keywords = function.example_arguments()
-        function = function.function
+    function, positional, keywords = plain_call(function, positional, keywords)
     with eagerly():
         trace = trace_call(function, Arguments(positional, keywords))
         arguments, body = trace.arguments, trace.body
@@ -206,7 +202,7 @@ def from_callable(caller: str, function: Any, positional: tuple[Any, ...], keywo
 
     with Graph() as graph:
         values: dict[Node, Node] = {}
-        inputs = _input_names(function, arguments)
+        inputs = feed_names(function, arguments)
         for name, slot in zip(inputs, arguments.inputs.values()):
             values[body.inputs[slot]] = node = marks.feed(name, *body.inputs[slot].type)
             graph.names[name], graph.leaves[node] = node, None

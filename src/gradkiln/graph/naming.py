@@ -15,7 +15,7 @@ from gradkiln.array.tensor import Parameter, Tensor
 from gradkiln.nn.module import Module
 from gradkiln.optim.lr_scheduler import LRScheduler
 from gradkiln.optim.optimizer import Optimizer
-from gradkiln.staging.arguments import is_opaque
+from gradkiln.staging.arguments import Arguments, is_opaque
 from gradkiln.staging.trace import Trace
 
 _DEEPEST = 32
@@ -25,7 +25,7 @@ def _dotted(root: str, path: Sequence[Any]) -> str:
     return ".".join(map(str, [root, *path] if root else path))
 
 
-def positional_names(function: Callable[..., Any]) -> list[str]:
+def _positional_names(function: Callable[..., Any]) -> list[str]:
     try:
         parameters = inspect.signature(function.forward if isinstance(function, Module) else function).parameters
     except ValueError:  # Some built-in functions have no signature.
@@ -35,12 +35,32 @@ def positional_names(function: Callable[..., Any]) -> list[str]:
 
 def argument_names(function: Callable[..., Any], examples: tuple[Any, ...]) -> list[str]:
     """A name for each leaf of the arguments. A dict that goes to `*arguments` has its keys alone."""
-    roots = positional_names(function)
+    roots = _positional_names(function)
     names = []
     for position, example in enumerate(examples):
         unnamed = "" if isinstance(example, dict) else "input" if len(examples) == 1 else f"input{position}"
         root = roots[position] if position < len(roots) else unnamed
         names += [_dotted(root, path) for path in tree.flatten(example, is_opaque)[1].paths()]
+    return names
+
+
+def feed_names(function: Any, arguments: Arguments) -> list[str]:
+    """The parameter's name for each run-time input, with the keys inside a nested one joined to it."""
+    declared = _positional_names(function)
+    paths = (
+        [(0, index) for index in range(len(arguments.leaves))]
+        if arguments.structure is None
+        else arguments.structure.paths()
+    )
+    names: list[str] = []
+    for position in arguments.inputs:
+        by_keyword, key, *inner = paths[position]
+        name = "_".join(
+            map(str, [key if by_keyword else declared[key] if key < len(declared) else f"input{key}", *inner])
+        )
+        while name in names:
+            name += "_"
+        names.append(name)
     return names
 
 

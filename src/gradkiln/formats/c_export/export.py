@@ -22,7 +22,7 @@ from gradkiln.formats.c_export.narrowing import without_doubles
 from gradkiln.formats.c_export.self_test import record, self_test_text
 from gradkiln.formats.c_export.text import Names
 from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_atomically
-from gradkiln.staging.function import Compiled
+from gradkiln.graph.function import plain_call
 
 __all__ = ["TARGETS", "Export", "export_c"]
 
@@ -128,12 +128,10 @@ def _calls(functions: Any, examples: tuple[Any, ...]) -> dict[str, Call]:
                 f"export_c: got {type(function).__name__} as the function {name!r}; pass a function or a module "
                 "(for a graph, its `function(inputs, outputs)`), and name it with a string"
             )
-        if isinstance(function, Compiled):
-            positional, keywords = (arguments, {}) if arguments else function.example_arguments()
-            if keywords:
-                raise TypeError(f"export_c: {name!r} was last called with keywords; pass example arguments by position")
-            function, arguments = function.function, list(positional)
-        calls[name] = function, tuple(arguments)
+        function, positional, keywords = plain_call(function, tuple(arguments), {})
+        if keywords:
+            raise TypeError(f"export_c: {name!r} was last called with keywords; pass example arguments by position")
+        calls[name] = function, positional
     return calls
 
 

@@ -181,7 +181,11 @@ def _conforming(port: Port, value: Any) -> Node:
             f"ONNX model: got shape {node.shape} for the input {port}; pass that shape, or export the model again "
             "with the axes that vary marked as dynamic"
         )
-    return node_of("ONNX model", value, port.dtype)
+    converted = node_of("ONNX model", value, port.dtype)
+    is_narrowed = port.dtype.kind in "iu" and port.dtype != node.dtype
+    if is_narrowed and isinstance(node.value, np.ndarray) and not np.array_equal(node.value, converted.value):
+        raise ValueError(f"ONNX model: got values that do not fit the input {port}")
+    return converted
 
 
 def _read(path: PathLike) -> onnx.ModelProto:

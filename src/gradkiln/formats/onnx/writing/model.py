@@ -20,18 +20,27 @@ from gradkiln.formats.onnx.module import OnnxModule
 from gradkiln.formats.onnx.values import UnsupportedError
 from gradkiln.formats.onnx.writing.writer import OPSET, Model, Writer, described, needed_nodes
 from gradkiln.formats.storage import PathLike, write_atomically
-from gradkiln.graph.naming import StateNames
+from gradkiln.graph.function import plain_call
+from gradkiln.graph.naming import StateNames, feed_names, result_names
 from gradkiln.staging.arguments import Arguments, is_opaque
 from gradkiln.staging.trace import Trace, trace_call
 
 Axes = Mapping[str, Mapping[int, str]]
 
 
-def _names(role: str, given: Sequence[str] | None, own: Sequence[Any], count: int) -> list[str]:
+def _has_keys(structure: Any) -> bool:
+    return any(isinstance(key, str) for path in structure.paths() for key in path)
+
+
+def _names(role: str, given: Sequence[str] | None, own: Sequence[Any], found: list[str], keyed: bool) -> list[str]:
+    """The names given, or those of a loaded model's `own` ports, or for entries of dicts those `found` in Python."""
+    count = len(found)
     if given is None:
-        if len(own) == count:
-            return [port.name for port in own]
+        if len(own) == count or keyed:
+            return [port.name for port in own] if len(own) == count else found
         return [role] if count == 1 else [f"{role}_{number}" for number in range(count)]
+    if keyed and count > 1:  # The entries are taken in sorted order, which is seldom the one that was written.
+        raise ValueError(f"onnx.save: the {role}s are named after their keys, as {found}; leave {role}_names out")
     if isinstance(given, str) or len(given) != count or not all(name and isinstance(name, str) for name in given):
         raise ValueError(f"onnx.save: got {role}_names={given!r}; pass a list of {count} names, one for each {role}")
     return list(given)
@@ -94,15 +103,17 @@ def save(
     `dynamic_batch` the first axis of every input may have any size. `dynamic_axes`, such as
     `{"tokens": {0: "batch", 1: "time"}}`, decides that for the inputs it names.
     """
+    function, positional, keywords = plain_call(function, example_arguments, {})
     with eagerly():
-        leaves, structure = tree.flatten(example_arguments, is_opaque)
+        leaves, structure = tree.flatten((positional, keywords), is_opaque)
         plain = [leaf.detach() if type(leaf) in (Tensor, Parameter) else leaf for leaf in leaves]
-        arguments = Arguments(structure.unflatten(plain), {})
+        arguments = Arguments(*structure.unflatten(plain))
         ports = (function.inputs, function.outputs) if isinstance(function, OnnxModule) else ((), ())
-        inputs = _names("input", input_names, ports[0], len(arguments.nodes))
+        inputs = _names("input", input_names, ports[0], feed_names(function, arguments), _has_keys(structure))
         axes = _name_sizes(arguments, inputs, dynamic_batch, dynamic_axes or {})
         trace = _trace(function, arguments)
-        outputs = _names("output", output_names, ports[1], len(trace.returned.results))
+        returned = trace.returned.structure
+        outputs = _names("output", output_names, ports[1], result_names(returned), _has_keys(returned))
         if len({*inputs, *outputs}) != len(inputs) + len(outputs):
             raise ValueError(f"onnx.save: the inputs {inputs} and outputs {outputs} must all have different names")
         names = StateNames([function], [trace])
