@@ -9,7 +9,7 @@ from gradkiln.compiler.builder import Builder, is_packed_in_advance
 from gradkiln.compiler.layout import COPY_COST, View, memory_order
 from gradkiln.compiler.program import Access, Depth, Expression, Product, Store
 from gradkiln.compiler.target import ALIGNMENT
-from gradkiln.compiler.tiling import is_crowded, register_tile
+from gradkiln.compiler.tiling import is_crowded, register_tiles
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.contraction import Labels
 
@@ -65,7 +65,7 @@ def _plans(
         if width < lanes or (vectors.view.buffer.kind == "iota" and not packed):
             continue
         cost = (
-            register_tile(row_count, -(-width // lanes), builder.target)[0]
+            register_tiles(row_count, -(-width // lanes), builder.target)[0]
             * math.prod(sizes.values())
             / (row_count * width)
         )

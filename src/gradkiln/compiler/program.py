@@ -155,12 +155,19 @@ class Depth(NamedTuple):
     right: int
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """How a product is cut up. Registers hold `rows` × `vectors`; a block of results is finished at a time."""
+class Tile(NamedTuple):
+    """The sums that registers hold at once."""
 
     rows: int
     vectors: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a product is cut up: into panels one tile wide, and blocks of results that are finished at a time."""
+
+    tile: Tile
+    last: Tile  # That of the last panel, which takes the odd vectors.
     block_rows: int
     block_vectors: int
     block_depth: int  # Along the outermost summed axis.

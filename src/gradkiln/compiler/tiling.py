@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from gradkiln.compiler.axes import remap
 from gradkiln.compiler.cost import total_cycles
-from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tiling, walk
-from gradkiln.compiler.target import Target
+from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tile, Tiling, walk
+from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.core.dtypes import DType
 
 _BLOCK_DEPTH = 272
@@ -22,27 +22,31 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15
 
 
-def panels(total: int, most: int) -> list[int]:
-    """`total` vectors in groups of at most `most`, as even as can be, the larger last."""
-    count = -(-total // most)
-    return [total // count + (index >= count - total % count) for index in range(count)]
+def _panel(rows: int, vectors: int, target: Target) -> tuple[float, Tile]:
+    """Cycles per term for a panel, and the tile that achieves them."""
+    # Beside the sums go a row of vectors and a scalar. Narrow vectors may lack a multiply-add, and need one more.
+    tallest = (target.registers - vectors - 1 - (target.vector_bytes < 32)) // vectors
+    choices = [(math.inf, Tile(1, vectors))]
+    for height in range(min(rows, 2), min(rows, tallest, 12) + 1):
+        count, rest = divmod(rows, height)
+        cycles = count * _step_cycles(height, vectors) + bool(rest) * _step_cycles(rest, vectors)
+        choices.append((cycles * (1 + 0.004 * bool(rest)), Tile(height, vectors)))  # Each shape is more to compile.
+    return min(choices)
 
 
 @functools.lru_cache(maxsize=4096)
-def register_tile(rows: int, vectors: int, target: Target) -> tuple[float, int, int]:
-    """Cycles per term for a whole result of `rows` × `vectors`, and the tile's rows and vectors that achieve them."""
+def register_tiles(rows: int, vectors: int, target: Target) -> tuple[float, Tile, Tile]:
+    """Cycles per term for a whole result of `rows` × `vectors`, with the usual tile and that of the last panel."""
     choices = []
     for width in range(min(vectors, 2), min(vectors, 4) + 1):
-        count = -(-vectors // width)
-        widths = {vectors // count: count - vectors % count, vectors // count + 1: vectors % count}
-        for height in range(1, min(rows, 12) + 1):
-            if height * width + width + 2 <= target.registers:  # The sums, a row of vectors, a scalar and one spare.
-                heights = {height: rows // height, rows % height: int(rows % height > 0)}
-                cycles = sum(_step_cycles(a, b) * m * n for a, m in heights.items() for b, n in widths.items())
-                # Each other shape is more code to compile, and a narrow panel uses less of the cache.
-                shapes = sum(map(bool, heights.values())) * sum(map(bool, widths.values()))
-                straddles = count > 1 and width * target.vector_bytes % 64 > 0
-                choices.append((cycles * (1 + 0.004 * shapes + 0.002 * width + 0.04 * straddles), height, width))
+        cycles, tile = _panel(rows, width, target)
+        straddles = vectors > width and width * target.vector_bytes % ALIGNMENT > 0
+        for odd in {vectors % width or width, vectors % width + width}:
+            last_cycles, last = _panel(rows, odd, target)
+            if odd == width == vectors or 1 < odd < vectors:  # A ragged last vector overlaps one of its own panel.
+                total = (vectors - odd) // width * cycles + last_cycles if cycles < math.inf else cycles
+                # A narrow panel uses less of the cache.
+                choices.append((total * (1 + 0.002 * width + 0.006 * (odd != width) + 0.08 * straddles), tile, last))
     return min(choices)
 
 
@@ -80,7 +84,7 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     others = [axis for axis in range(len(product.sizes)) if axis != columns]
 
     def row_cost(axis: int) -> tuple[float, int]:
-        return round(register_tile(product.sizes[axis], vectors, target)[0] / product.sizes[axis] / vectors, 1), -axis
+        return round(register_tiles(product.sizes[axis], vectors, target)[0] / product.sizes[axis] / vectors, 1), -axis
 
     rows = min((axis for axis in others if product.right.strides[axis] == 0), key=row_cost, default=None)
     axes = [(axis, product.sizes[axis], 1) for axis in others if axis != rows]
@@ -94,21 +98,24 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     )
 
     row_count, outer = product.sizes[-2], product.depth[0]
-    _, height, width = register_tile(row_count, vectors, target)
+    _, tile, last = register_tiles(row_count, vectors, target)
+    height, width = tile
     inner_length = product.length // outer.size
     passes = -(-outer.size // max(1, _BLOCK_DEPTH // inner_length))
     block_depth = -(-outer.size // passes)
+    block_depth += -block_depth % 4 * (passes > 1 and inner_length == 1)  # For the loop to unroll evenly.
     panel_terms = block_depth * inner_length
     crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
     packs = crowded and len(product.depth) == 1 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
-    most_rows = (44 if packs else 20 if passes > 1 else 8) * height if large else 4 * height
-    block_rows = height * -(-row_count // (height * -(-row_count // most_rows)))
-    block_vectors = min(vectors, (32 if passes > 1 else 16) // width * width)
-    if stores_directly(product) and (passes == 1 or packs):
+    most_rows = (44 if packs else 20 if passes > 1 else 16) * height if large else 4 * height
+    whole = math.lcm(height, last.rows)  # Only the last block may end in a short tile.
+    block_rows = min(row_count, whole * -(-row_count // (whole * -(-row_count // most_rows))))
+    block_vectors = (32 if passes > 1 else 16) // width * width
+    if vectors - last.vectors < block_vectors or (stores_directly(product) and (passes == 1 or packs)):
         block_vectors = vectors
-    product.tiling = Tiling(height, width, block_rows, block_vectors, block_depth, packs, unrolls)
-    size = scratch_sums(product, lanes) + packs * panel_terms * width * lanes
+    product.tiling = Tiling(tile, last, block_rows, block_vectors, block_depth, packs, unrolls)
+    size = scratch_sums(product, lanes) + packs * panel_terms * max(width, last.vectors) * lanes
     product.scratch = Buffer("temporary", dtype, size, private=threaded) if size else None
 
 
@@ -121,5 +128,7 @@ def scratch_sums(product: Product, lanes: int) -> int:
 def scratch_stride(product: Product, lanes: int) -> int:
     """The distance between rows of sums: never a large power of two."""
     assert product.tiling is not None
-    vectors = product.tiling.block_vectors
+    tiling = product.tiling
+    vectors = tiling.block_vectors + max(tiling.last.vectors - tiling.tile.vectors, 0)
+    vectors = min(vectors, -(-product.sizes[-1] // lanes))
     return (vectors + 2 * (vectors % 16 == 0)) * lanes

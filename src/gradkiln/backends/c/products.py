@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ from gradkiln.backends.c.kernels import index_type, nest, positions
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, suffix
 from gradkiln.compiler.program import Access, Product
 from gradkiln.compiler.target import Target
-from gradkiln.compiler.tiling import panels, scratch_stride, scratch_sums, stores_directly
+from gradkiln.compiler.tiling import scratch_stride, scratch_sums, stores_directly
 
 Define = Callable[[str, str, list[str]], str]
 """(kind, parameters, body) -> the name of a function with them, which is defined only once."""
+
+_GROUPS = (4, 5, 3, 2)
+"""By how many terms a tile's loop may be unrolled, best first."""
 
 
 def _is_far(access: Access) -> bool:
@@ -41,9 +45,14 @@ class ProductWriter:
 
     def lines(self) -> list[str]:
         tiling = self.tiling
-        widths = [count * self.lanes for count in panels(-(-self.columns // self.lanes), tiling.vectors)]
-        widths[-1] -= sum(widths) - self.columns
-        per_block = -(-tiling.block_vectors // tiling.vectors)
+        usual = (-(-self.columns // self.lanes) - tiling.last.vectors) // tiling.tile.vectors
+        widths = [tiling.tile.vectors * self.lanes] * usual
+        widths.append(self.columns - sum(widths))
+        per_block = (
+            len(widths)
+            if tiling.block_vectors * self.lanes >= self.columns
+            else tiling.block_vectors // tiling.tile.vectors
+        )
         blocks = [tuple(widths[start : start + per_block]) for start in range(0, len(widths), per_block)]
         count = f"{self.rows} - row < {tiling.block_rows} ? (int)({self.rows} - row) : {tiling.block_rows}"
         body = [f"const int rows = {count if self.rows % tiling.block_rows else tiling.block_rows};"]
@@ -78,17 +87,14 @@ class ProductWriter:
             lines = braces(f"for ({self.index} term = 0; term < {size}; term += {step})", [terms, *lines])
         if self.direct:
             return lines
-        point = Point(
-            product,
-            self.pointer,
-            [*positions(product)[:-2], "(row + r)", "(column + c)"],
-            f"scratch[r*{self.sum_stride} + c]",
-        )
+        place = [*positions(product)[:-2], "(row + r)", "(column + c)"]
+        point = Point(product, self.pointer, place, f"scratch[r*{self.sum_stride} + c]")
         inner = braces(f"GK_INDEPENDENT for (int c = 0; c < {sum(widths)}; c++)", point.lines())
         return lines + braces("for (int r = 0; r < rows; r++)", inner)
 
     def _panel(self, width: int) -> list[str]:
-        product, height, outer = self.product, self.tiling.rows, self.product.depth[0]
+        product, outer = self.product, self.product.depth[0]
+        height, vectors = self.tiling.tile if width == self.tiling.tile.vectors * self.lanes else self.tiling.last
         term = "term" if self.blocked else ""
         left, right = (
             self._start(product.left, (term, outer.left)),
@@ -97,7 +103,7 @@ class ProductWriter:
         sums = self._start(product.stores[0].access, ("panel", 1)) if self.direct else "scratch + panel"
         lines, right_step = [], outer.right
         if self.tiling.packs:
-            packed, right_step = f"scratch + {scratch_sums(product, self.lanes)}", self.tiling.vectors * self.lanes
+            packed, right_step = f"scratch + {scratch_sums(product, self.lanes)}", vectors * self.lanes
             copy = [f"gk_vector_{self.suffix} part;"]
             for offset in self._offsets(width):
                 copy.append(f"GK_LOAD({self.suffix}, part, {right} + k*{outer.right} + {offset});")
@@ -108,20 +114,41 @@ class ProductWriter:
         starts = [(left, product.left.strides[-2]), (right, 0), (sums, self.sum_stride)]
         starts += [(self._start(access, ("panel", 1)), access.strides[-2]) for access in self.streams]
         arguments = [*[start for start, _ in starts], f"rows / {height}", *more]
-        lines.append(f"{self._tile(height, width, right_step)}({', '.join(arguments)});")
+        lines.append(f"{self._tile(height, width, right_step, self.tiling.unrolls)}({', '.join(arguments)});")
         if rest := self.rows % height:
             arguments = [*[f"{start} + (rows - {rest})*{stride}" for start, stride in starts], "1", *more]
-            lines.append(f"if (rows % {height}) {self._tile(rest, width, right_step)}({', '.join(arguments)});")
+            short = self._tile(rest, width, right_step, self.tiling.unrolls and 8 * rest >= self.rows)
+            lines.append(f"if (rows % {height}) {short}({', '.join(arguments)});")
         return lines
 
     def _offsets(self, width: int) -> list[int]:
         """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
         return [min(offset, width - self.lanes) for offset in range(0, width, self.lanes)]
 
-    def _tile(self, height: int, width: int, right_step: int) -> str:
+    def _over_terms(self, position: int, step: list[str], unrolled: bool) -> list[str]:
+        """The loop along one summed axis. Unrolling it leaves more of the instructions for multiply-adds."""
+        counter, size = f"k{position}", self.product.depth[position].size
+        blocked = self.blocked and position == 0
+        limit = "terms" if blocked else size
+        if position == len(self.product.depth) - 1 > 0 and size <= 3:
+            return braces(f"GK_UNROLL for (int {counter} = 0; {counter} < {size}; {counter}++)", step)
+        common = math.gcd(size, self.tiling.block_depth) if blocked else size
+        if not unrolled or size < 8:
+            return braces(f"GK_ROLLED for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
+        group = next((count for count in _GROUPS if common % count == 0), _GROUPS[0])
+        inside = braces(
+            f"GK_UNROLL for (int j = 0; j < {group}; j++)", [f"const {self.index} {counter} = first + j;", *step]
+        )
+        lines = braces(f"GK_ROLLED for ({self.index} first = 0; first + {group} <= {limit}; first += {group})", inside)
+        if common % group:
+            rest = f"{counter} = {limit} / {group} * {group}; {counter} < {limit}; {counter}++"
+            lines += braces(f"GK_ROLLED for ({self.index} {rest})", step)
+        return lines
+
+    def _tile(self, height: int, width: int, right_step: int, unrolled: bool) -> str:
         """A function that forms `tiles` tiles of sums, one below the other."""
         product, kind, offsets = self.product, self.suffix, self._offsets(width)
-        row_stride, (outer, *inner) = product.left.strides[-2], product.depth
+        row_stride, inner = product.left.strides[-2], product.depth[1:]
         cells = [(f"sum{row}_{vector}", row, vector) for row in range(height) for vector in range(len(offsets))]
         counters = [f"k{number}" for number in range(len(product.depth))]
         left_terms = list(zip(counters, [axis.left for axis in product.depth]))
@@ -135,14 +162,8 @@ class ProductWriter:
             ],
             *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
         ]
-        limits = ["terms" if self.blocked else outer.size, *[axis.size for axis in inner]]
-        for counter, limit in reversed(list(zip(counters, limits))):
-            hint = "GK_ROLLED"
-            if counter == counters[-1] and inner and inner[-1].size <= 3:
-                hint = "GK_UNROLL"
-            elif counter == counters[-1] and self.tiling.unrolls and height == self.tiling.rows:
-                hint = "GK_IN_FOURS"
-            step = braces(f"{hint} for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
+        for position in reversed(range(len(counters))):
+            step = self._over_terms(position, step, unrolled and position == len(inner))
         places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
         lines = [f"gk_vector_{kind} {', '.join(f'{name} = GK_ZERO' for name, _ in places)};", *step]
         if self.blocked:

@@ -8,7 +8,6 @@
 #define GK_INDEPENDENT
 #define GK_UNROLL
 #define GK_ROLLED _Pragma("nounroll")
-#define GK_IN_FOURS _Pragma("unroll 4")
 #elif defined(__GNUC__)
 #ifndef GK_FLAGS_GIVEN
 #pragma GCC optimize("fp-contract=off", "no-trapping-math", "no-thread-jumps", "no-tree-pre", "no-tree-sink", "tree-vectorize")
@@ -16,7 +15,6 @@
 #define GK_INDEPENDENT _Pragma("GCC ivdep")
 #define GK_UNROLL _Pragma("GCC unroll 16")
 #define GK_ROLLED _Pragma("GCC unroll 1")
-#define GK_IN_FOURS _Pragma("GCC unroll 4")
 #else
 #if defined(_MSC_VER)
 #pragma fp_contract(off)
@@ -26,7 +24,6 @@
 #define GK_INDEPENDENT
 #define GK_UNROLL
 #define GK_ROLLED
-#define GK_IN_FOURS
 #endif
 
 /* A loop whose square roots may set errno does not vectorise, and no pragma stands in for -fno-math-errno. */
@@ -39,7 +36,7 @@ double(sqrt)(double) __attribute__((const));
 #define GK_INLINE static inline __attribute__((always_inline, unused))
 #define GK_FUNCTION static __attribute__((noinline))
 #define GK_RESTRICT __restrict
-#define GK_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define GK_PREFETCH(address) __builtin_prefetch(address, 0, 3)
 #define GK_IN_ORDER __asm__ __volatile__("" :) /* Keeps the loops around it from being vectorised. */
 #else
 #define GK_INLINE static inline
