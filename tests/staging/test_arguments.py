@@ -168,3 +168,35 @@ def test_the_size_of_a_graph_is_limited():
     with pytest.raises(ValueError, match=r"more than 200,000 operations.*gk.scan"):
         gk.jit(endless)(1.0 * np.ones(1))
     assert gk.jit(lambda x: -x)(np.ones(1)).item() == -1
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda result: result,
+        lambda result: result.numpy(),
+        lambda result: result.numpy()[::1],
+        lambda result: memoryview(result.numpy()),
+        lambda result: result.reshape(-1, 1)[:, 0],
+        lambda result: result.detach().requires_grad_(),
+        np.from_dlpack,
+    ],
+)
+def test_a_result_is_never_overwritten_while_anything_holds_it(keep):
+    double = gk.jit(lambda x: 2 * x)
+    kept = {}
+    for call in range(20):
+        result = double(np.full(3, call, np.float32))
+        if call % 3 == 0:
+            kept[call] = keep(result)
+        del result
+    assert {call: value.tolist() for call, value in kept.items()} == {call: [2 * call] * 3 for call in range(0, 20, 3)}
+
+
+def test_arrays_that_are_strided_or_misaligned():
+    function = gk.jit(lambda x: x * 2 + x.sum(axis=0))
+    values = np.arange(48.0).reshape(6, 8)
+    shifted = np.frombuffer(b"\0" + values[:3, :4].tobytes(), offset=1).reshape(3, 4)
+    for array in [values[:3, :4].copy()] * 2 + [values[::2, ::-2], values[:4, :3].T, shifted]:
+        np.testing.assert_array_equal(function(array), array * 2 + array.sum(axis=0))
+    assert function.compile_count == 1

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from gradkiln.array.scope import Scope
 
 _new = object.__new__
+_ndarray = np.ndarray
 _NUMPY_ADVICE = (
     ". NumPy cannot work on it: use gk's function of the same name, and index an array as gk.tensor(array)[i]"
 )
@@ -178,7 +179,7 @@ class Tensor:
     def numpy(self) -> np.ndarray:
         """The value as a read-only NumPy array, copied only from a GPU. `np.array(tensor)` gives one to write to."""
         node = self._node
-        if node is None or type(array := node.value) is not np.ndarray or context.scope is not None:
+        if node is None or type(array := node.value) is not _ndarray or context.scope is not None:
             array = value_of("numpy", self)
         array = array.view()
         if not self._foreign:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +13,18 @@ from gradkiln.array.cell import EPOCH
 from gradkiln.array.scope import ABSENT
 from gradkiln.array.tensor import Tensor
 from gradkiln.backends.executable import SCATTERED
-from gradkiln.core.basics import zeros
 from gradkiln.core.context import context
-from gradkiln.core.node import Node, constant, next_serial
+from gradkiln.core.devices import CPU
+from gradkiln.core.node import constant
 from gradkiln.staging.arguments import Arguments
 from gradkiln.staging.specialization import Specialization
 
 Entry = Callable[..., Any]
 
+_REUSED_BYTES = 1 << 14
+_PROBE = [object()]
+_UNSHARED = sys.getrefcount(_PROBE[0])
+"""The count for an object that one list or node holds. Every view of an array holds the array."""
 _MOST_LOCKS = 6
 """Python limits how deeply the blocks that release them may nest."""
 
@@ -55,7 +61,6 @@ class _Writer:
         self.names: dict[str, Any] = {}
         self.checks: list[str] = []
         self.before: list[str] = []
-        self.after: list[str] = []
         self.operands: list[str] = []  # The arguments as nodes that a derivative can keep.
         self.arrays: dict[int, str] = {}  # What goes in each slot.
 
@@ -83,20 +88,25 @@ class _Writer:
             self.checks.append(
                 f"{typed}.shape == {name(shape)} and ({typed}.dtype is {name(dtype)} or {typed}.dtype == {name(dtype)})"
             )
-        self.operands.append(f"n{position}" if type(leaf) is Tensor else f"{name(constant)}({name(np.array)}({array}))")
+        self.operands.append(f"n{position}" if type(leaf) is Tensor else f"constant({name(np.array)}({array}))")
         if type(leaf) is float:
             array, number = name(np.empty(shape, dtype)), array
             self.before.append(f"{array}[()] = {number}")
         self.arrays[slot] = array
 
     def _result(self, index: int, shape: Any, dtype: Any) -> None:
-        value = self.arrays[len(self.specialization.trace.body.inputs) + index] = f"o{index}"
-        self.before.append(f"{value} = empty({self.name(shape)}, {self.name(dtype)})")
-        # Filling the slots here takes half the time of calling the constructor.
-        fields = {slot: self.name(getattr(zeros((), dtype), slot)) for slot in Node.__slots__}
-        fields.update(shape=self.name(shape), value=value, serial="next_serial()")
-        self.after += ["node = new(Node)", *[f"node.{slot} = {text}" for slot, text in fields.items()]]
-        self.after += [f"r{index} = new(Tensor)", f"r{index}._node = node"]
+        """Making a small array and its node takes longer than a small step, so one that nobody holds is used again."""
+        executable, name = self.specialization.executable, self.name
+        node = f"constant(empty({name(shape)}, {name(dtype)}))"
+        if executable.device == CPU and math.prod(shape) * dtype.itemsize <= _REUSED_BYTES:
+            # Two take turns, since `loss = step()` holds the last result during the next call.
+            spares = [constant(np.empty(shape, dtype)) for _ in range(2)]
+            first = f"{name(spares)}[0]"
+            held = f"references({first}) != {_UNSHARED} or references({first}.value) != {_UNSHARED}"
+            self.before += [f"{name(spares.reverse)}()", f"if {held}: {first} = {node}"]
+            node = first
+        self.before += [f"r{index} = new(Tensor)", f"r{index}._node = o{index} = {node}"]
+        self.arrays[len(self.specialization.trace.body.inputs) + index] = f"o{index}.value"
 
     def _releases(self, locks: list[Any]) -> list[str]:
         lines = [f"try: {self.name(locks[-1].release)}()", "except RuntimeError: pass"]
@@ -122,9 +132,10 @@ class _Writer:
             self.checks.append("not executable.is_running")
         count = len(self.arguments.leaves)
         results = [f"r{index}" for index in range(len(executable.result_types))]
+        after = []
         if specialization.differentiable:
             operands = f"({''.join(f'{node}, ' for node in self.operands)}*{name(specialization)}.state_nodes,)"
-            self.after.append(f"{name(specialization.attach_derivative)}({operands}, [{', '.join(results)}])")
+            after.append(f"{name(specialization.attach_derivative)}({operands}, [{', '.join(results)}])")
         if trace.returned.structure.is_leaf() and results and not trace.returned.numbers:
             returned = results[0]
         else:
@@ -144,13 +155,13 @@ class _Writer:
             f"     if status := call({arrays}):",
             f"      if status == {SCATTERED}: status = call(*map(contiguous, [{arrays}]))",
             "      if status: executable.raise_failure(status)",
-            *[f"     {line}" for line in self.after],
+            *[f"     {line}" for line in after],
             f"     return {returned}",
             "   finally:",  # Ctrl-C may have come before a lock was taken, or may come between two releases.
             *[f"    {line}" for line in self._releases(locks)],
             " return otherwise(*arguments, **keywords)",
         ]
-        self.names.update(context=context, EPOCH=EPOCH, Tensor=Tensor, Node=Node, next_serial=next_serial)
+        self.names.update(context=context, EPOCH=EPOCH, Tensor=Tensor, constant=constant, references=sys.getrefcount)
         self.names.update(
             new=object.__new__, empty=executable.empty, contiguous=executable.contiguous, otherwise=otherwise
         )
