@@ -87,6 +87,11 @@ Layout = tuple[Shape, tuple[int, ...]]
 """An array's shape and strides."""
 
 
+def _turn(matrices: np.ndarray) -> np.ndarray:
+    """`.mT`, in the words that CuPy's arrays know too."""
+    return matrices.transpose(*range(matrices.ndim - 2), -1, -2)
+
+
 def _as_matrices(
     layout: Layout, labels: tuple[int, ...], batched: list[int], first: list[int], second: list[int]
 ) -> tuple[Callable[[np.ndarray], np.ndarray], bool]:
@@ -102,7 +107,7 @@ def _as_matrices(
     order = [labels.index(label) for group in groups for label in group]
     sizes = [math.prod(shape[labels.index(label)] for label in group) for group in groups]
     if turned:
-        return lambda operand: operand.transpose(order).reshape(sizes).mT, True
+        return lambda operand: _turn(operand.transpose(order).reshape(sizes)), True
     return lambda operand: operand.transpose(order).reshape(sizes), False
 
 
@@ -124,7 +129,9 @@ def _plan(left: Layout, right: Layout, labels: Labels) -> Callable[[np.ndarray, 
 
     def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         left, right = left_matrices(left), right_matrices(right)
-        return (multiply(right.mT, left.mT) if turned else multiply(left, right)).reshape(shape).transpose(order)
+        return (
+            (multiply(_turn(right), _turn(left)) if turned else multiply(left, right)).reshape(shape).transpose(order)
+        )
 
     return product
 
@@ -133,9 +140,11 @@ def _evaluate(left: np.ndarray, right: np.ndarray, labels: Labels) -> np.ndarray
     first, second, result = labels
     if len(first) == len(second) == len(result) == 2:
         # Two plain matrices, for which looking up a plan would be a good part of the time.
-        rows, columns = left if first[0] in result else left.T, right if second[1] in result else right.T
+        rows = left if first[0] in result else left.transpose()
+        columns = right if second[1] in result else right.transpose()
         if 1 < rows.shape[1] <= _LONG_SUM and (first[0] in result) != (first[1] in result):
-            return rows @ columns if result[0] in first else (rows @ columns).T
+            product = np.matmul(rows, columns)
+            return product if result[0] in first else product.transpose()
     return _plan((left.shape, left.strides), (right.shape, right.strides), labels)(left, right)
 
 

@@ -22,7 +22,7 @@ from gradkiln.core.primitive import Primitive
 from gradkiln.primitives.movement import python_slices
 
 _FOR_ANY_TYPE = {
-    *("identity", "reshape", "transpose", "slice", "gather", "checked_index", "check", "where"),
+    *("identity", "reshape", "transpose", "slice", "gather", "checked_index", "check"),
     *("add", "subtract", "negative", "multiply", "abs", "maximum", "minimum", "relu"),
     *("equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"),
 }
@@ -46,6 +46,7 @@ _RESPELLED: dict[str, Callable[..., Any]] = {
     "max": lambda x, axes, first=False: x.max(axes),
     "min": lambda x, axes, first=False: x.min(axes),
     "assemble": _assemble,
+    "where": np.where,
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
 }
 
