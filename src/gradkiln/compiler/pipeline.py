@@ -9,6 +9,7 @@ from gradkiln.compiler.fusion import fuse
 from gradkiln.compiler.loop_motion import inline_constants, merge_and_prune, move_products
 from gradkiln.compiler.lowering import lower
 from gradkiln.compiler.memory import plan_memory
+from gradkiln.compiler.packing import repeat_packing
 from gradkiln.compiler.program import Program
 from gradkiln.compiler.simplify import decompose, simplify, transform
 from gradkiln.compiler.slicing import push_slices
@@ -62,6 +63,7 @@ def compile_body(body: Body, updates: Mapping[int, int], target: Target) -> Prog
     add_polling(program)
     fuse(program)
     divide_into_tasks(program)
+    repeat_packing(program)
     tile_products(program.statements, target)
     plan_memory(program)
     return program

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.dependencies import predecessors, writes_state
 from gradkiln.compiler.ownership import Periods, best_axes, expose_owned_axes, periods
+from gradkiln.compiler.packing import is_packing
 from gradkiln.compiler.program import (
     Access,
     Buffer,
@@ -24,7 +25,6 @@ from gradkiln.compiler.program import (
     Product,
     Program,
     Statement,
-    buffers_of,
     walk,
 )
 from gradkiln.compiler.target import Target
@@ -34,7 +34,7 @@ _WORTH_THREADS = 150_000
 """Cycles of work below which a block stays on one thread: moving its data between cores would eat the gain."""
 _WORTH_HANDING_OVER = 20_000
 _WORTH_STARTING = 1_500
-_TASK_BYTES = 1 << 19
+_TASK_BYTES = 1 << 17
 _LOOKAHEAD = 400
 
 
@@ -129,7 +129,7 @@ class _Group:
     def _wanted_tasks(self) -> int:
         """Enough for the threads, and for what one task writes to stay in its core's cache."""
         # Every task reads the undivided arrays again, so it should have more of its own than of those.
-        return max(self.target.threads, min(self.divided_bytes // max(_TASK_BYTES // 4, 3 * self.shared_bytes), 64))
+        return max(self.target.threads, min(self.divided_bytes // max(_TASK_BYTES, 3 * self.shared_bytes), 64))
 
     def _share(self) -> int:
         """The units in one task."""
@@ -207,70 +207,19 @@ def divide_into_tasks(program: Program) -> None:
         access.buffer for statement in walk(program.statements) for access in statement.reads() + statement.writes()
     )
     _divide(program.statements, program.target, uses)
-    if program.target.threads > 1:
-        _repeat_packing(program.statements, program.target)
-
-
-def _is_packing(statement: Statement) -> bool:
-    """Whether it only copies an input of modest size into a layout of its own."""
-    if type(statement) is not Kernel or len(statement.expressions) != 1 or len(statement.stores) != 1:
-        return False
-    source, copy = statement.expressions[0].access, statement.stores[0].access.buffer
-    modest = (
-        copy.kind == "temporary" and copy.size * copy.dtype.itemsize <= _TASK_BYTES and 2 * statement.points > copy.size
-    )
-    return source is not None and source.buffer.kind == "slot" and modest and not copy.write_once
-
-
-def _repeat_packing(block: list[Statement], target: Target) -> None:
-    """Let each task make its own packed copies: that is quicker than fetching them from another core."""
-    users: dict[Buffer, list[int]] = {}
-    first_write: dict[Buffer, int] = {}
-    for position, statement in enumerate(block):
-        for buffer in {buffer for inner in walk([statement]) for buffer in buffers_of(inner)}:
-            users.setdefault(buffer, []).append(position)
-        for access in (access for inner in walk([statement]) for access in inner.writes()):
-            first_write.setdefault(access.buffer, position)
-    moved = set()
-    for statement in filter(_is_packing, block):
-        copy, source = statement.writes()[0].buffer, statement.reads()[0].buffer
-        group = block[users[copy][-1]]
-        if (
-            len(users[copy]) != 2
-            or not isinstance(group, Parallel)
-            or first_write.get(source, len(block)) <= users[copy][-1]
-        ):
-            continue
-        if group.counter.count > 2 * target.threads:
-            continue
-        parts = list(walk([group]))
-        undivided = not any(
-            counter is group.counter
-            for part in parts
-            for access in part.reads()
-            if access.buffer is copy
-            for counter, _ in access.steps
-        )
-        if (
-            undivided
-            and all(access.buffer is not copy for part in parts for access in part.writes())
-            and 32 * cycles(statement) < sum(map(cycles, group.body))
-        ):
-            assert isinstance(statement, Kernel)
-            copy.private = True
-            moved.add(statement)
-            for body in filter(None, group.blocks()):
-                first = next(
-                    place for place, inner in enumerate(body) if any(copy in buffers_of(part) for part in walk([inner]))
-                )
-                body.insert(first, statement.copy())
-    block[:] = [statement for statement in block if statement not in moved]
 
 
 def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None:
     costs = {statement: cycles(statement) for statement in block}
-    if sum(costs.values()) < _WORTH_THREADS:
+    total = sum(costs.values())
+    if total < _WORTH_THREADS:
         return
+    # A slight total, such as a count of labels, would otherwise end a run of tasks that must wait for it.
+    slight = {
+        kernel
+        for kernel in block
+        if isinstance(kernel, Kernel) and any(kernel.reduced) and costs[kernel] < total / 2000
+    }
     before = predecessors(block)
     # A loop can be divided in one way only, by its rows, so everything around it follows that.
     owners: Periods = {}
@@ -289,7 +238,8 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
         window, waiting[-_LOOKAHEAD:] = waiting[-_LOOKAHEAD:][::-1], []
         # Small statements that are ready go first, as every task may need their results.
         for statement in window:
-            if (costs[statement] < _WORTH_STARTING or _is_packing(statement)) and before[statement] <= done:
+            small = costs[statement] < _WORTH_STARTING or statement in slight or is_packing(statement)
+            if small and before[statement] <= done:
                 emit(statement)
                 done.add(statement)
         group = _Group(target, owners)

@@ -1,0 +1,68 @@
+"""Letting each task make its own packed copy of an input: that is quicker than fetching it from another core."""
+
+from __future__ import annotations
+
+from gradkiln.compiler.cost import cycles
+from gradkiln.compiler.program import Buffer, Kernel, Parallel, Program, Statement, buffers_of, walk
+
+_MODEST_BYTES = 1 << 19
+
+
+def is_packing(statement: Statement) -> bool:
+    """Whether it only copies an input of modest size into a layout of its own."""
+    if type(statement) is not Kernel or len(statement.expressions) != 1 or len(statement.stores) != 1:
+        return False
+    source, copy = statement.expressions[0].access, statement.stores[0].access.buffer
+    modest = (
+        copy.kind == "temporary"
+        and copy.size * copy.dtype.itemsize <= _MODEST_BYTES
+        and 2 * statement.points > copy.size
+    )
+    return source is not None and source.buffer.kind == "slot" and modest and not copy.write_once
+
+
+def repeat_packing(program: Program) -> None:
+    block, target = program.statements, program.target
+    if target.threads == 1:
+        return
+    users: dict[Buffer, list[int]] = {}
+    first_write: dict[Buffer, int] = {}
+    for position, statement in enumerate(block):
+        for buffer in {buffer for inner in walk([statement]) for buffer in buffers_of(inner)}:
+            users.setdefault(buffer, []).append(position)
+        for access in (access for inner in walk([statement]) for access in inner.writes()):
+            first_write.setdefault(access.buffer, position)
+    moved = set()
+    for statement in filter(is_packing, block):
+        copy, source = statement.writes()[0].buffer, statement.reads()[0].buffer
+        group = block[users[copy][-1]]
+        if (
+            len(users[copy]) != 2
+            or not isinstance(group, Parallel)
+            or first_write.get(source, len(block)) <= users[copy][-1]
+        ):
+            continue
+        if group.counter.count > 2 * target.threads:
+            continue
+        parts = list(walk([group]))
+        undivided = not any(
+            counter is group.counter
+            for part in parts
+            for access in part.reads()
+            if access.buffer is copy
+            for counter, _ in access.steps
+        )
+        if (
+            undivided
+            and all(access.buffer is not copy for part in parts for access in part.writes())
+            and 32 * cycles(statement) < sum(map(cycles, group.body))
+        ):
+            assert isinstance(statement, Kernel)
+            copy.private = True
+            moved.add(statement)
+            for body in filter(None, group.blocks()):
+                first = next(
+                    place for place, inner in enumerate(body) if any(copy in buffers_of(part) for part in walk([inner]))
+                )
+                body.insert(first, statement.copy())
+    block[:] = [statement for statement in block if statement not in moved]
