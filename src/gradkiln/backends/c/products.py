@@ -21,7 +21,7 @@ _GROUPS = (4, 5, 3, 2)
 
 
 def _is_far(access: Access) -> bool:
-    return access.buffer.kind != "iota" and access.buffer.size * access.buffer.dtype.itemsize >= 1 << 20
+    return access.buffer.kind != "iota" and access.buffer.size * access.buffer.dtype.itemsize >= 1 << 15
 
 
 class ProductWriter:
@@ -34,7 +34,7 @@ class ProductWriter:
         self.rows, self.columns = product.sizes[-2:]
         self.direct = stores_directly(product)
         self.sum_stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
-        # The epilogue's arrays that are too large for the cache are fetched while the sums are formed.
+        # The epilogue's arrays that are too large for the first-level cache are fetched while the sums are formed.
         streams = dict.fromkeys(
             [load.access for load in product.loads() if load.access and not load.operands] + product.writes()
         )
