@@ -4,6 +4,8 @@ The exit status is 1 if results disagree or a library fails. A missed target is 
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import sys
 from dataclasses import asdict
@@ -12,7 +14,7 @@ from pathlib import Path
 from benchmarks import machine, report, suites, workloads
 from benchmarks.measure import Effort, Record
 
-QUICK = {"rounds": 3, "burst_seconds": 0.03, "warm_start": False}
+QUICK = {"rounds": 8, "warm_start": False}
 
 
 def parse() -> argparse.Namespace:
@@ -29,7 +31,7 @@ def parse() -> argparse.Namespace:
     add("--peers", nargs="*", choices=suites.PEERS, default=["torch", "jax"], help="default: torch jax; may be none")
     add("--torch-compile", action="store_true", help="add torch.compile, which is slow to build, to the peers")
     add("--peers-only", action="store_true", help="leave gradkiln out")
-    add("--quick", action="store_true", help="fewer and shorter bursts, and no warm start")
+    add("--quick", action="store_true", help="fewer bursts, and no warm start")
     add("--rounds", type=int, help=f"bursts for each process (default: {Effort.rounds})")
     add("--timeout", type=float, default=Effort.timeout_seconds, help="seconds for one build or burst (%(default)s)")
     add("--json", type=Path, help="where to write the results (default: build/benchmarks/SUITE.json)")
@@ -44,6 +46,8 @@ def parse() -> argparse.Namespace:
 
 
 def measure(options: argparse.Namespace) -> Record:
+    # pip has done this for the peers, but does not for a checkout.
+    compileall.compile_dir(Path(importlib.util.find_spec("gradkiln").origin).parent, quiet=1)
     settings = (QUICK if options.quick else {}) | ({"rounds": options.rounds} if options.rounds else {})
     effort = Effort(**settings, timeout_seconds=options.timeout)
     wanted = {*options.peers, *["torch.compile"] * options.torch_compile}

@@ -36,14 +36,16 @@ class Contestant:
     caches: bool = True
     # Whether it may refuse a workload, or run out of time, without failing the benchmark.
     may_refuse: bool = False
+    # Sizes of its own, where one library is raced against itself.
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
 class Effort:
     """How long to measure."""
 
-    rounds: int = 12
-    burst_seconds: float = 0.04
+    rounds: int = 30
+    burst_seconds: float = 0.02
     warm_start: bool = True
     timeout_seconds: float = 300.0
 
@@ -69,6 +71,7 @@ class Worker:
         if len(cores) == 1:
             environment["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
         cache.mkdir(exist_ok=True)
+        sizes = sizes | dict(contestant.sizes)
         job = {"library": contestant.library, "mode": contestant.mode, "name": name, "sizes": sizes, "cores": cores}
         self.cores = len(cores)
         self.log = cache.with_suffix(f".{self.cores}.log")
@@ -177,7 +180,7 @@ def compare(name: str, sizes: workloads.Sizes, contestants: Sequence[Contestant]
         "sizes": workload.sizes | sizes,
         "flops": 2 * workload.multiply_adds(workload.sizes | sizes),
         "results": results | failures,
-        **agreement([worker for team in teams.values() for worker in team]),
+        **agreement([worker for contestant, team in teams.items() if not contestant.sizes for worker in team]),
     }
 
 

@@ -131,13 +131,15 @@ def growth(records: Sequence[Record]) -> str:
             "MiB beyond the import": (result["peak_bytes"] - result["imported_bytes"]) / MEBIBYTE,
         }
 
-    measured = {record["title"]: figures(finished(record)[OURS]) for record in records if OURS in finished(record)}
     rows = []
     for record in records:
-        row, base = {"": record["title"]}, measured.get(record.get("grown_from"))
-        for heading, value in measured.get(record["title"], {}).items():
-            row[heading] = f"{value:,.2f}" + (f" ({value / base[heading]:.1f}×)" if base and base[heading] else "")
-        rows.append(row)
+        measured = {label: figures(result) for label, result in finished(record).items()}
+        for label, own in measured.items():
+            base = None if label == OURS else measured.get(OURS)
+            row = {"": record["title"] + f", {label}" * (label != OURS)}
+            for heading, value in own.items():
+                row[heading] = f"{value:,.2f}" + (f" ({value / base[heading]:.1f}×)" if base and base[heading] else "")
+            rows.append(row)
     return table("gradkiln as the problem grows (and the factor of growth).", rows)
 
 

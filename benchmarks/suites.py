@@ -79,11 +79,9 @@ def scaling(plan: Plan) -> Iterator[Record]:
     grown = {name: ["batch"] for name in ("mlp", "pinn", "mnist", "cnn", "transformer")}
     grown |= {"ode": ["steps"], "lstm": ["batch", "steps"], "gru": ["batch", "steps"], "chain": ["operations"]}
     for name in plan.chosen(list(grown)):
-        base = plan.race(name, {}, [COMPILED])
-        yield base
-        for key in grown[name]:
-            record = plan.race(name, {key: 10 * base["sizes"][key]}, [COMPILED])
-            yield record | {"title": f"{name}, {key} ×10", "grown_from": name}
+        usual = workloads.WORKLOADS[name].sizes
+        larger = [replace(COMPILED, label=f"{key} ×10", sizes=((key, 10 * usual[key]),)) for key in grown[name]]
+        yield plan.race(name, {}, [COMPILED, *larger])
 
 
 def design(plan: Plan) -> Iterator[Record]:

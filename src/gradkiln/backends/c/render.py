@@ -77,10 +77,10 @@ class Source:
         parts = [part.replace("GK_FUNCTION", linked, 1) for part in self.parts]
         shares = [[part[: part.index(" {")] + ";" for part in parts] for _ in range(count)]
         sizes = [0] * count
-        for part in sorted(parts, key=len, reverse=True):
+        for part in sorted(parts, key=_effort, reverse=True):
             lightest = sizes.index(min(sizes))
             shares[lightest].append(part)
-            sizes[lightest] += len(part)
+            sizes[lightest] += _effort(part)
         return [self._file(share) for share in shares]
 
     def text(self) -> str:
@@ -93,6 +93,11 @@ class Source:
         if "gk_vector_" in code or "GK_SHUFFLES" in code:
             parts += [f"#define GK_VECTOR_BYTES {self.target.vector_bytes}", header("vectors")]
         return "\n".join([*parts, *([header("runtime")] if "gk_runtime" in code else []), code])
+
+
+def _effort(function: str) -> int:
+    """A tile is long, but leaves the C compiler nothing to vectorise."""
+    return len(function) // (6 if "GK_MULTIPLY_ADD" in function else 1)
 
 
 def timed_statements(program: Program) -> list[Statement]:

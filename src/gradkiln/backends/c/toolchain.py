@@ -41,6 +41,7 @@ _GCC = [
     "-O1",
     "-fexpensive-optimizations",
     "-fpeel-loops",
+    "--param=max-completely-peel-times=8",
     "-fvect-cost-model=dynamic",
     "-fno-thread-jumps",
     "-fno-tree-pre",
