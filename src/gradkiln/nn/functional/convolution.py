@@ -52,9 +52,8 @@ def padding_widths(function: str, padding: Sizes | str, windows: Sequence[Window
     return [((window.span - 1) // 2, window.span // 2) for window in windows]
 
 
-def _grouped(function: str, rank: int, input: Any, weight: Any, groups: int, transposed: bool) -> tuple[Node, Node]:
-    """The input and the weight, each with an axis of groups before its channels if there are several."""
-    x = spatial_input(function, input, rank)
+def _checked_kernel(function: str, x: Node, weight: Any, rank: int, groups: int, *, transposed: bool) -> Node:
+    """The weight, if its type and channels fit those of `x`."""
     kernel = weight_for(function, "the weight", weight, x)
     if kernel.ndim != rank + 2 or kernel.shape[0] % whole_number(function, "groups", groups):
         raise ValueError(
@@ -67,23 +66,62 @@ def _grouped(function: str, rank: int, input: Any, weight: Any, groups: int, tra
             f"{function}: an input of shape {x.shape} has {x.shape[axis]} channels on axis {axis}, but the weight "
             f"{kernel.shape} takes {channels}; channels come before the spatial axes, so add or move that axis"
         )
+    return kernel
+
+
+def _grouped(x: Node, kernel: Node, windows: Sequence[Window], groups: int) -> tuple[Node, Node, Sequence[Window]]:
+    """With several groups, the input and the kernel get an axis for them before their channels."""
     if groups == 1:
-        return x, kernel
+        return x, kernel, windows
+    axis = windows[0].axis - 1
     return (
-        reshape(x, (*x.shape[:axis], groups, channels // groups, *x.shape[axis + 1 :])),
+        reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])),
         reshape(kernel, (groups, kernel.shape[0] // groups, *kernel.shape[1:])),
+        [window._replace(axis=window.axis + 1) for window in windows],
     )
 
 
-def _labels(x: Node, rank: int, groups: int) -> tuple[str, str, str, str]:
+def _ungrouped(y: Node, rank: int, groups: int) -> Node:
+    return y if groups == 1 else reshape(y, (*y.shape[: -rank - 2], groups * y.shape[-rank - 1], *y.shape[-rank:]))
+
+
+def _labels(x: Node, rank: int, groups: int) -> tuple[str, str, range, range]:
     """Labels for the batch, the groups, positions and offsets in the kernel. Channels are "i" and "o"."""
     group = "g" * (groups != 1)
-    return "n" * (x.ndim - rank - 1 - len(group)), group, "yx"[-rank:], "vu"[-rank:]
+    return "n" * (x.ndim - rank - 1 - len(group)), group, range(rank), range(rank, 2 * rank)
 
 
-def _finish(function: str, y: Node, bias: Any, rank: int, groups: int) -> Tensor:
-    if groups != 1:
-        y = reshape(y, (*y.shape[: -rank - 2], groups * y.shape[-rank - 1], *y.shape[-rank:]))
+def correlate(x: Node, kernel: Node, windows: Sequence[Window], groups: int) -> Node:
+    """The convolution of an input that is padded already, over any number of axes."""
+    x, kernel, windows = _grouped(x, kernel, windows, groups)
+    batch, group, positions, offsets = _labels(x, len(windows), groups)
+    y = contract(
+        take_windows(x, windows),
+        kernel,
+        [*batch, *group, "i", *positions, *offsets],
+        [*group, "o", "i", *offsets],
+        [*batch, *group, "o", *positions],
+    )
+    return _ungrouped(y, len(windows), groups)
+
+
+def correlate_transposed(x: Node, kernel: Node, windows: Sequence[Window], groups: int) -> Node:
+    """The transpose of `correlate`, with nothing cropped yet."""
+    x, kernel, windows = _grouped(x, kernel, windows, groups)
+    rank = len(windows)
+    batch, group, positions, offsets = _labels(x, rank, groups)
+    patches = contract(
+        x,
+        kernel,
+        [*batch, *group, "i", *positions],
+        [*group, "i", "o", *offsets],
+        [*batch, *group, "o", *positions, *offsets],
+    )
+    lengths = [(x.shape[window.axis] - 1) * window.step + window.span for window in windows]
+    return _ungrouped(overlap_add(patches, windows, (*patches.shape[: -2 * rank], *lengths)), rank, groups)
+
+
+def with_bias(function: str, y: Node, bias: Any, rank: int) -> Tensor:
     if bias is not None:
         y = y + along(weight_for(function, "the bias", bias, y, (y.shape[-rank - 1],)), 0, rank + 1)
     return wrap(y)
@@ -101,19 +139,12 @@ def convolve(
     mode: str = "constant",
 ) -> Tensor:
     function = f"conv{rank}d"
-    x, kernel = _grouped(function, rank, input, weight, groups, False)
+    x = spatial_input(function, input, rank)
+    kernel = _checked_kernel(function, x, weight, rank, groups, transposed=False)
     windows = sliding(function, x, kernel.shape[-rank:], stride, dilation, rank)
     widths = padding_widths(function, padding, windows)
     check_fit(function, x, windows, widths)
-    batch, group, positions, offsets = _labels(x, rank, groups)
-    y = contract(
-        take_windows(padded(function, x, widths, mode), windows),
-        kernel,
-        f"{batch}{group}i{positions}{offsets}",
-        f"{group}oi{offsets}",
-        f"{batch}{group}o{positions}",
-    )
-    return _finish(function, y, bias, rank, groups)
+    return with_bias(function, correlate(padded(function, x, widths, mode), kernel, windows, groups), bias, rank)
 
 
 def convolve_transposed(
@@ -128,20 +159,16 @@ def convolve_transposed(
     dilation: Sizes,
 ) -> Tensor:
     function = f"conv_transpose{rank}d"
-    x, kernel = _grouped(function, rank, input, weight, groups, True)
+    x = spatial_input(function, input, rank)
+    kernel = _checked_kernel(function, x, weight, rank, groups, transposed=True)
     windows = sliding(function, x, kernel.shape[-rank:], stride, dilation, rank)
     crops = per_axis(function, "padding", padding, rank, 0)
     extras = per_axis(function, "output_padding", output_padding, rank, 0)
     if any(extra >= max(window.step, window.dilation) for extra, window in zip(extras, windows)):
         raise ValueError(f"{function}: got output_padding={extras}; it must be below the stride or the dilation")
-    batch, group, positions, offsets = _labels(x, rank, groups)
-    patches = contract(
-        x, kernel, f"{batch}{group}i{positions}", f"{group}io{offsets}", f"{batch}{group}o{positions}{offsets}"
-    )
-    lengths = [(x.shape[window.axis] - 1) * window.step + window.span for window in windows]
-    y = overlap_add(patches, windows, (*patches.shape[: -2 * rank], *lengths))
+    y = correlate_transposed(x, kernel, windows, groups)
     y = padded(function, y, [(-crop, extra - crop) for crop, extra in zip(crops, extras)])
-    return _finish(function, y, bias, rank, groups)
+    return with_bias(function, y, bias, rank)
 
 
 def conv1d(

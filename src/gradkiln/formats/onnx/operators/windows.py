@@ -15,12 +15,11 @@ from gradkiln.core.dtypes import lowest
 from gradkiln.core.node import Node, constant
 from gradkiln.formats.onnx.operators.table import choice, operator
 from gradkiln.formats.onnx.values import UnsupportedError
-from gradkiln.nn.arguments import along
+from gradkiln.nn.functional.convolution import correlate, correlate_transposed, with_bias
 from gradkiln.nn.functional.padding import padded
-from gradkiln.primitives.contraction import contract
 from gradkiln.primitives.movement import iota
 from gradkiln.primitives.reductions import first_position, reduce_max, reduce_sum
-from gradkiln.primitives.windows import Window, overlap_add, take_windows
+from gradkiln.primitives.windows import Window, take_windows
 
 Sizes = Sequence[int] | None
 Widths = list[tuple[Any, Any]]
@@ -45,21 +44,6 @@ def _widths(x: Node, windows: list[Window], pads: Sizes, auto_pad: str) -> Width
     return [_halves(max(total, 0), auto_pad) for total in totals]
 
 
-def _in_groups(x: Node, axis: int, groups: int) -> Node:
-    """With several groups, an axis for them in front of `axis`."""
-    return x if groups == 1 else reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
-
-
-def _labels(rank: int, groups: int) -> tuple[list[Any], list[Any], list[Any]]:
-    """Labels for the groups, the positions and the offsets in the kernel. The others are "n", "i" and "o"."""
-    return ["g"] * (groups != 1), list(range(rank)), list(range(rank, 2 * rank))
-
-
-def _with_bias(y: Node, rank: int, bias: Tensor | None) -> Tensor:
-    y = reshape(y, (y.shape[0], math.prod(y.shape[1:-rank]), *y.shape[-rank:]))
-    return wrap(y if bias is None else y + along(read(bias), 1, y.ndim))
-
-
 @operator("Conv")
 def convolve(
     input: Tensor,
@@ -73,18 +57,10 @@ def convolve(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Tensor:
-    x, kernel = _in_groups(read(input), 1, group), _in_groups(read(weight), 0, group)
+    x = read(input)
     windows = _windows(x, kernel_shape or weight.shape[2:], strides, dilations)
-    patches = take_windows(padded("Conv", x, _widths(x, windows, pads, auto_pad)), windows)
-    groups, positions, offsets = _labels(len(windows), group)
-    y = contract(
-        patches,
-        kernel,
-        ["n", *groups, "i", *positions, *offsets],
-        [*groups, "o", "i", *offsets],
-        ["n", *groups, "o", *positions],
-    )
-    return _with_bias(y, len(windows), bias)
+    y = correlate(padded("Conv", x, _widths(x, windows, pads, auto_pad)), read(weight), windows, group)
+    return with_bias("Conv", y, bias, len(windows))
 
 
 @operator("ConvTranspose")
@@ -102,28 +78,19 @@ def convolve_transposed(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Tensor:
-    x, kernel = _in_groups(read(input), 1, group), _in_groups(read(weight), 0, group)
+    x = read(input)
     windows = _windows(x, kernel_shape or weight.shape[2:], strides, dilations)
     rank = len(windows)
-    groups, positions, offsets = _labels(rank, group)
-    patches = contract(
-        x,
-        kernel,
-        ["n", *groups, "i", *positions],
-        [*groups, "i", "o", *offsets],
-        ["n", *groups, "o", *positions, *offsets],
-    )
-    lengths = [(x.shape[window.axis] - 1) * window.step + window.span for window in windows]
-    y = overlap_add(patches, windows, (*patches.shape[: -2 * rank], *lengths))
+    y = correlate_transposed(x, read(weight), windows, group)
     extras = output_padding or [0] * rank
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] if output_shape else [x.shape[window.axis] * window.step for window in windows]
-        surplus = [length + extra - size for length, extra, size in zip(lengths, extras, wanted)]
+        surplus = [length + extra - size for length, extra, size in zip(y.shape[-rank:], extras, wanted)]
         crops = [_halves(total, auto_pad) if total >= 0 else (0, total) for total in surplus]
     else:
         crops = _widths(x, windows, pads, auto_pad)
     y = padded("ConvTranspose", y, [(-before, extra - after) for (before, after), extra in zip(crops, extras)])
-    return _with_bias(y, rank, bias)
+    return with_bias("ConvTranspose", y, bias, rank)
 
 
 class _Pooling:
