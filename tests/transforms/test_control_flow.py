@@ -317,6 +317,12 @@ def test_vmap_axes(stage):
     ("call", "message"),
     [
         (lambda: gk.scan(lambda c, x: (c + x, None), 0.0, np.ones((2, 3))), r"carry goes in as .*\[\] but .*\[3\]"),
+        (lambda: gk.fori_loop(0, 2, lambda i, c: c[None], 0.0), "fori_loop: carry goes in as"),
+        (lambda: gk.fori_loop(0, gk.tensor(2), lambda i, c: (c[0][None], i), (0.0, 0)), r"fori_loop: carry\[0\] goes"),
+        (
+            lambda: gk.fori_loop(0, gk.tensor(2), lambda i, c: [c], 0.0),
+            r"fori_loop: .* as PyTreeSpec\(\*.* as .*\[\*\]",
+        ),
         (lambda: gk.scan(lambda c, x: c, 0.0, length=2), "must return .carry, output."),
         (lambda: gk.scan(lambda c, x: (c, x), 0.0, np.ones(3), length=2), "length=2"),
         (lambda: gk.scan(lambda c, x: (c if x > 0 else -c, x), 0.0, np.ones(3)), "gk.cond"),

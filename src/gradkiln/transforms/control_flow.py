@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradkiln.array import tree
 from gradkiln.array.arguments import distinct
@@ -35,6 +35,18 @@ def _widens(number: Node, returned: Node) -> bool:
     return number.dtype != returned.dtype and (number.dtype.kind != "f" or returned.dtype.kind == "f")
 
 
+class _Counted(NamedTuple):
+    """What `fori_loop` carries. Its user knows of `carry` alone."""
+
+    counter: Any
+    carry: Any
+
+
+def _visible(structure: Any) -> Any:
+    """The structure of a carry as the user wrote it, whose leaves are the last of the loop's."""
+    return structure.child(1) if structure.type is _Counted else structure
+
+
 def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> tuple[Traced, list[Node], Any]:
     """Trace `step(carry, *others) -> (carry, more)`. Gives also the first carry's nodes and its structure."""
     leaves, structure = tree.flatten(init)
@@ -45,7 +57,8 @@ def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> 
         returned, own = tree.flatten(carry)
         if own != structure:
             raise TypeError(
-                f"{name}: the carry goes in as {structure} but comes out as {own}; return the same structure"
+                f"{name}: the carry goes in as {_visible(structure)} but comes out as {_visible(own)}; "
+                "return the same structure"
             )
         return returned, more
 
@@ -63,9 +76,10 @@ def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> 
             carries[position] = node_of(name, leaves[position], traced.outputs[position].dtype)
     for position, (before, after) in enumerate(zip(carries, traced.outputs)):
         if before.type != after.type:
+            leaf_name = tree.leaf_names(_visible(structure), "carry")[position - len(carries)]
             raise TypeError(
-                f"{name}: {tree.leaf_names(structure, 'carry')[position]} goes in as {describe_type(*before.type)} but "
-                f"comes out as {describe_type(*after.type)}; start it with that shape and type, or convert the result"
+                f"{name}: {leaf_name} goes in as {describe_type(*before.type)} but comes out as "
+                f"{describe_type(*after.type)}; start it with that shape and type, or convert the result"
             )
     return traced, carries, structure
 
@@ -124,16 +138,19 @@ def while_loop(condition: Function, body: Function, init: Any, max_steps: int | 
 
     With `max_steps` it stops after that many steps at the latest, and can be differentiated in reverse mode too.
     """
+    return _while("while_loop", condition, body, init, max_steps)
 
+
+def _while(name: str, condition: Function, body: Function, init: Any, max_steps: int | None) -> Any:
     def test(carry: Any) -> Tensor:
-        return wrap(cast(_single("while_loop", "condition", condition(carry), "biu"), bool_))
+        return wrap(cast(_single(name, "condition", condition(carry), "biu"), bool_))
 
     def step(carry: Any) -> Any:
         carry = body(carry)
-        return carry, test(tree.map_leaves(lambda leaf: wrap(node_of("while_loop", leaf)), carry))
+        return carry, test(tree.map_leaves(lambda leaf: wrap(node_of(name, leaf)), carry))
 
-    traced, carries, structure = _trace_loop("while_loop", step, init, [])
-    running = node_of("while_loop", test(rebuild(structure, carries)))
+    traced, carries, structure = _trace_loop(name, step, init, [])
+    running = node_of(name, test(rebuild(structure, carries)))
     closure = Closure(traced)
     inner, fixed = closure.body(traced), len(closure.constants)
     inputs = [*inner.inputs[:fixed], placeholder((), bool_), *inner.inputs[fixed:]]
@@ -142,7 +159,7 @@ def while_loop(condition: Function, body: Function, init: Any, max_steps: int | 
     if max_steps is None:
         results = loops.while_loop(flagged, *operands)
     else:
-        results = _bounded(flagged, *operands, *as_shape("while_loop: max_steps", (max_steps,)))
+        results = _bounded(flagged, *operands, *as_shape(f"{name}: max_steps", (max_steps,)))
     return rebuild(structure, closure.finish(results[1:]))
 
 
@@ -159,16 +176,15 @@ def _bounded(body: Body, constants: list[Node], carries: list[Node], length: Any
 def fori_loop(lower: Any, upper: Any, body: Function, init: Any) -> Any:
     """Run `carry = body(i, carry)` for `lower <= i < upper`. Reverse mode needs bounds that are Python integers."""
 
-    def step(pair: Any) -> Any:
-        return pair[0] + 1, body(*pair)
+    def step(pair: _Counted) -> _Counted:
+        return _Counted(pair.counter + 1, body(*pair))
 
     if isinstance(lower, Tensor) or isinstance(upper, Tensor):
         first, stop = (wrap(cast(_single("fori_loop", "bound", bound, "iu"), int64)) for bound in (lower, upper))
-        return while_loop(lambda pair: pair[0] < stop, step, (first, init))[1]
+        return _while("fori_loop", lambda pair: pair.counter < stop, step, _Counted(first, init), None).carry
     length = upper - lower
     length = 0 if is_negative(length) else length
-    (_, carry), _ = _scan("fori_loop", lambda pair, _: (step(pair), None), (lower, init), None, length, False)
-    return carry
+    return _scan("fori_loop", lambda pair, _: (step(pair), None), _Counted(lower, init), None, length, False)[0].carry
 
 
 def _leading(traces: Sequence[Traced], position: int) -> Node:
