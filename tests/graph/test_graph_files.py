@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -249,6 +250,15 @@ def test_names_that_a_module_uses_get_an_underscore(path):
     assert set(loaded.state_dict()) == {"inputs_.weight", "a", "a_.b", "deepcopy__", "graph_"} and loaded() == 5
     with pytest.raises(ValueError, match=r"holds a graph; read it with gk\.load_graph"):
         gk.load(path)
+
+
+def test_pickling_is_refused_with_advice(path):
+    gk.save_graph(nn.Linear(3, 2), path, X)
+    loaded = gk.load_graph(path)
+    for subject in (loaded, loaded.graph, graph.Session(loaded.graph)):
+        assert type(copy.copy(subject)) is type(subject)
+        with pytest.raises(TypeError, match=r"cannot be pickled; write it with gk\.save_graph"):
+            pickle.dumps(subject)
 
 
 def test_a_dict_is_matched_by_its_keys(path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class _Wiring:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Wiring:
         return self
+
+    def __reduce__(self) -> NoReturn:
+        self.graph.__reduce__()
 
 
 class Function(Module):

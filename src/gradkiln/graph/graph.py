@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -255,6 +255,15 @@ class Graph(Scope):
         """A graph that can be extended separately, with copies of the variables or with the very same ones."""
         with eagerly():
             return self.with_variables(self.variables if share_weights else list(map(copy.copy, self.variables)))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "pickle: a Graph, Session or graph.Function cannot be pickled; write it with gk.save_graph, and pass on "
+            "the path for gk.load_graph"
+        )
+
+    def __copy__(self) -> Graph:
+        return self.clone(share_weights=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         with eagerly():
