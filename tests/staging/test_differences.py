@@ -166,6 +166,13 @@ def test_arrays_and_floats_arrive_as_tensors():
     assert isinstance(gk.jit(lambda scale: scale * 2)(0.5), gk.Tensor)
 
 
+def test_a_numpy_float64_argument_counts_as_a_python_float():
+    two, compiled = np.float64(2), gk.jit(gk.sqrt)
+    assert (gk.sqrt(two).dtype, compiled(two).dtype) == (gk.float64, gk.float32)
+    assert compiled(np.array(two)).item() == math.sqrt(2)
+    assert gk.jit(gk.multiply)(np.ones(()), np.float64(0.1)).item() == 0.1
+
+
 def test_a_failing_call_undoes_what_came_before_it():
     calls = gk.zeros(())
 
