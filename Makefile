@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow test-cross lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-slow test-random test-cross lint docs bench test-gpu bench-gpu
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -19,6 +19,17 @@ test: $(VENV)/installed-test
 
 test-slow: $(VENV)/installed-test
 	$(PYTEST) -m slow
+
+# 20,000 random programs: with gcc and ziglang, for this processor and for any x86-64, and under the sanitizers.
+RANDOM := $(PYTEST) tests/test_random_programs.py
+ZIG = CC="$(abspath $(BIN))/python -m ziglang cc"
+test-random: $(VENV)/installed-test
+	GRADKILN_RANDOM_PROGRAMS=0:10000 CC=gcc $(RANDOM)
+	GRADKILN_RANDOM_PROGRAMS=10000:14000 CC=gcc GRADKILN_CFLAGS=-march=x86-64 $(RANDOM)
+	GRADKILN_RANDOM_PROGRAMS=14000:16500 $(ZIG) $(RANDOM)
+	GRADKILN_RANDOM_PROGRAMS=16500:18500 $(ZIG) GRADKILN_CFLAGS=-march=x86_64 $(RANDOM)
+	GRADKILN_RANDOM_PROGRAMS=18500:20000 CC=gcc GRADKILN_CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
+		LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 $(RANDOM)
 
 # Exported C as WebAssembly, on Arm and for Cortex-M. The cross-compiler for the first two is the ziglang package.
 test-cross: $(VENV)/installed-test

@@ -1,6 +1,6 @@
 """Random programs: compiled equals eager, and derivatives equal finite differences.
 
-GRADKILN_RANDOM_PROGRAMS sets how many are run by default, and `-m slow` runs 5,000.
+GRADKILN_RANDOM_PROGRAMS chooses the seeds, as in 0:200. `make test-random` runs 20,000 with several compilers.
 
 No tolerance is tuned to a program. Each is run again with every intermediate value disturbed by `NOISE` roundings,
 and may differ from its compiled form by a small multiple of what that does. A program on which this allowance would
@@ -19,7 +19,7 @@ import gradkiln as gk
 from gradkiln.backends.c import runtime
 from gradkiln.compiler import tasks
 
-COUNT = int(os.environ.get("GRADKILN_RANDOM_PROGRAMS", 150))
+FIRST, END = map(int, os.environ.get("GRADKILN_RANDOM_PROGRAMS", "0:200").split(":"))
 GROUP = 25  # Programs to a compiled function.
 NOISE = 16
 MARGIN = 4
@@ -181,20 +181,10 @@ def check_programs(seeds):
         raise
 
 
-@pytest.mark.parametrize("first", range(0, COUNT, GROUP))
-def test_random_programs(first):
-    check_programs(range(first, min(first + GROUP, COUNT)))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 5000, GROUP))
-def test_five_thousand_random_programs(first):
-    check_programs(range(first, first + GROUP))
-
-
-@pytest.mark.parametrize("first", range(10_000, 10_000 + COUNT // 3, GROUP))
-def test_random_programs_divided_into_tasks_however_small(first, monkeypatch):
-    for threshold in ("_WORTH_THREADS", "_WORTH_HANDING_OVER", "_WORTH_STARTING"):
-        monkeypatch.setattr(tasks, threshold, 0)
-    monkeypatch.setattr(runtime, "_threads", 2 + first // GROUP % 2)
-    check_programs(range(first, first + GROUP))
+@pytest.mark.parametrize("first", range(FIRST, END, GROUP))
+def test_random_programs(first, monkeypatch):
+    if first // GROUP % 4 == 3:  # These are divided into tasks, however small they are.
+        for threshold in ("_WORTH_THREADS", "_WORTH_HANDING_OVER", "_WORTH_STARTING"):
+            monkeypatch.setattr(tasks, threshold, 0)
+        monkeypatch.setattr(runtime, "_threads", 2 + first // GROUP // 4 % 2)
+    check_programs(range(first, min(first + GROUP, END)))

@@ -242,3 +242,8 @@ def test_a_gradient_with_a_graph_does_not_leak():
     del x
     gc.collect()
     assert storage() is None
+
+
+def test_the_memory_behind_zeros_cannot_be_made_writable():
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        gk.zeros(1).numpy().setflags(write=True)

@@ -186,3 +186,27 @@ def test_the_profile_counts_arithmetic_names_lines_and_leaves_state_alone():
     assert kernel.source[0] == __file__
     assert "product add" in str(profile)
     assert not total.numpy().any()
+
+
+def test_a_copy_that_joined_an_unused_product_is_still_a_copy():
+    def in_branch(state, weights):
+        return gk.cond(state[0, 0] < 100, lambda: ((state @ weights + state).T, state), lambda: (state.T, -state))[1]
+
+    def in_loop(state, weights):
+        def step(carry):
+            return carry[0] + 1, carry[1][::-1] * 2, carry[1] @ weights + carry[1], carry[1]
+
+        return gk.while_loop(lambda carry: carry[0] < 3, step, (0, state, state, state))[3]
+
+    state, weights = normal(32, 32), normal(32, 32, seed=1)
+    np.testing.assert_array_equal(gk.jit(in_branch)(state, weights), state)
+    np.testing.assert_array_equal(gk.jit(in_loop)(state, weights), 4 * state)
+
+
+@pytest.mark.parametrize("batch", [64, 640])
+def test_a_count_of_labels_does_not_part_the_forward_from_the_backward_pass(batch, threads):
+    threads(2)
+    model = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(1024, 10))
+    step = gk.jit(lambda images, labels: F.cross_entropy(model(images), labels).backward())
+    activation_bytes = batch * 16 * 10 * 10 * 4
+    assert step.arena_size(normal(batch, 1, 12, 12), np.zeros(batch, np.int64)) < activation_bytes + (1 << 21)

@@ -200,3 +200,14 @@ def test_arrays_that_are_strided_or_misaligned():
     for array in [values[:3, :4].copy()] * 2 + [values[::2, ::-2], values[:4, :3].T, shifted]:
         np.testing.assert_array_equal(function(array), array * 2 + array.sum(axis=0))
     assert function.compile_count == 1
+
+
+def test_a_callback_that_refills_an_argument_does_not_change_the_running_call():
+    array = np.zeros(3)
+
+    @gk.jit
+    def function(values):
+        gk.debug.callback(lambda: np.add(array, 1, out=array))
+        return values * 1.5
+
+    assert [function(array).tolist() for _ in range(3)] == [[0] * 3, [1.5] * 3, [3] * 3]

@@ -335,3 +335,13 @@ def test_vmap_axes(stage):
 def test_mistakes_are_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("stage", [lambda function: function, gk.jit])
+def test_what_where_leaves_out_of_a_step_stays_out_of_second_derivatives(stage):
+    def total(values):
+        return gk.scan(lambda sum_, x: (sum_ + gk.where(x > 1, gk.exp(gk.sqrt(x - 1)), 0), None), 0.0, values)[0]
+
+    found = stage(gk.grad(lambda values: gk.grad(total)(values).sum()))(np.array([0.5, 1.5]))
+    root = np.sqrt(0.5)
+    np.testing.assert_allclose(found, [0, np.exp(root) * (root - 1) / (4 * root**3)], 1e-12)

@@ -10,6 +10,8 @@ from gradkiln.core.body import Body
 
 
 class NumpyExecutable(Executable):
+    calls_host = True
+
     def __init__(self, body: Body, updates: Mapping[int, int]) -> None:
         super().__init__(body, updates)
         self.call = self._interpret

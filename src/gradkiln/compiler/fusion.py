@@ -241,7 +241,7 @@ def _keeps_tile(product: Product, axes: list[Axis]) -> bool:
 def _remove_dead(block: list[Statement], read: set[Buffer]) -> bool:
     """Drop stores that nothing reads and tidy the expressions. Says whether any store went."""
     changed = False
-    for statement in block:
+    for position, statement in enumerate(block):
         for inner in statement.blocks():
             changed |= _remove_dead(inner, read)
         if isinstance(statement, Kernel):
@@ -249,6 +249,10 @@ def _remove_dead(block: list[Statement], read: set[Buffer]) -> bool:
             changed |= len(stores) != len(statement.stores)
             statement.stores = stores
             _tidy(statement)
+        if isinstance(statement, Product) and all(item.operation != "product" for item in statement.expressions):
+            # Only what had joined its epilogue is left.
+            parts = statement.sizes, statement.reduced, statement.expressions, statement.stores
+            block[position], changed = Kernel(*parts, source=statement.source), True
     block[:] = [statement for statement in block if not isinstance(statement, Kernel) or statement.expressions]
     return changed
 

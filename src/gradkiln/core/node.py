@@ -162,8 +162,12 @@ def constant(array: np.ndarray) -> Node:
     return Node(CONSTANT, (), NO_PARAMS, array.shape, array.dtype, array, 0)
 
 
-_small_whole = functools.cache(np.array)
-"""Derivative rules ask for 0, 1 and 2 all the time."""
+@functools.cache
+def _small_whole(value: int, dtype: DType) -> np.ndarray:
+    """Derivative rules ask for 0, 1 and 2 all the time."""
+    array = np.array(value, dtype)
+    array.setflags(write=False)
+    return array
 
 
 def scalar(value: Any, dtype: DType) -> Node:

@@ -147,11 +147,21 @@ def _scan_jvp(node: Node, tangents: list[Node | None]) -> list[Node | None]:
     return spread(widened(*operands)[loop.carries :], wanted)
 
 
+def _behind_masks(body: Body) -> set[Node]:
+    """The elementwise steps that `where` selects from. Their second derivatives need a mask, which no stack carries."""
+    reached: set[Node] = set()
+    for step in reversed(body.steps):
+        primitive = step.primitive
+        if primitive.masks is not None or (step in reached and (primitive.partials or primitive.rearranges)):
+            reached.update(step.inputs)
+    return {step for step in reached if step.primitive.partials}
+
+
 def _savable(loop: Scan) -> dict[Node, None]:
     """The values of a step that a reverse loop reads from a stack, if it needs them."""
     body = loop.body
     _, carries, slices = loop.split(body.inputs)
-    varying = dependents(body.steps, carries + slices)
+    varying = dependents(body.steps, carries + slices) - _behind_masks(body)
     return dict.fromkeys(
         carries
         + [

@@ -92,6 +92,8 @@ class _Writer:
         if type(leaf) is float:
             array, number = name(np.empty(shape, dtype)), array
             self.before.append(f"{array}[()] = {number}")
+        elif self.specialization.executable.calls_host:  # A callback may refill the caller's array.
+            array = f"{array}.copy()"
         self.arrays[slot] = array
 
     def _result(self, index: int, shape: Any, dtype: Any) -> None:

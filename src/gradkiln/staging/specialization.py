@@ -190,7 +190,8 @@ class Specialization:
             self._bind(tensors)
         arrays = [executable.empty(*type_) for type_ in executable.result_types]
         for slot, node in enumerate(arguments.nodes):
-            executable.point(slot, executable.contiguous(node.value))
+            # A callback may refill the caller's array.
+            executable.point(slot, node.value.copy() if executable.calls_host else executable.contiguous(node.value))
         for slot, array in enumerate(arrays, len(trace.body.inputs)):
             executable.point(slot, array)
         contents = {number: entries(arguments.containers[number]) for number in trace.container_writes}
