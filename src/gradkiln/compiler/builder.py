@@ -134,6 +134,11 @@ class Builder:
         self.frames[result.buffer.depth].copies[key] = result
         return result
 
+    def forget_copies(self, buffer: Buffer) -> None:
+        """Its contents are about to change."""
+        for frame in self.frames:
+            frame.copies = {key: copy for key, copy in frame.copies.items() if key[0].buffer is not buffer}
+
     def contiguous(self, view: View) -> View:
         return (
             view if view.is_contiguous and view.buffer.kind != "iota" else self.in_order(view, range(len(view.shape)))

@@ -113,6 +113,23 @@ class _Lowering(Builder):
                     pending.append((user, axes))
         return None
 
+    def claim(self, node: Node) -> bool:
+        """Whether `node` may write into its first operand: a whole carry of this loop, which nothing later reads."""
+        base, *others = (self.views[operand] for operand in node.inputs)
+        buffer = base.buffer
+        is_carry = buffer.kind == "temporary" and buffer.is_state and buffer.depth == self.depth
+        if not is_carry or base != dense_view(buffer, base.shape) or base.size != buffer.size:
+            return False
+        for owner, found in self.views.items():
+            if any(view.buffer is buffer for view in (found if isinstance(found, list) else [found])):
+                users = self.consumers.get(owner, ())
+                if any(user is None or user.serial > node.serial for user in users):
+                    return False
+        if any(view.buffer is buffer for view in others):
+            return False
+        self.forget_copies(buffer)
+        return True
+
     def enter(self, statement: Any) -> None:
         statement.source = self.source
         self.frames[-1].statements.append(statement)
@@ -196,6 +213,10 @@ def _margins(shape: Shape, place: Place, inner: Shape) -> list[tuple[Place, Shap
 
 def _assemble(lowering: _Lowering, node: Node, base: View, *pieces: View) -> View:
     places = node.params["places"]
+    if 8 * sum(piece.size for piece in pieces) <= base.size and lowering.claim(node):
+        for piece, place in zip(pieces, places):
+            lowering.copy(piece, base.sliced(place, piece.shape))
+        return base
     leader = max((base, *pieces), key=lambda view: view.own_size)
     order = memory_order(leader.strides) if leader.own_size > 1 and node.shape else None
     if lowering.wanted_axis(node) == node.ndim - 1 and leader.own_size < 128:
@@ -253,8 +274,10 @@ def _gather(lowering: _Lowering, node: Node, source: View, *indices: View) -> Vi
 
 def _scatter(lowering: _Lowering, node: Node, base: View, updates: View, *indices: View) -> View:
     count, shape = len(indices), updates.shape
-    result = lowering.temporary(node.shape, node.dtype)
-    lowering.copy(base, result)
+    result = base
+    if not lowering.claim(node):
+        result = lowering.temporary(node.shape, node.dtype)
+        lowering.copy(base, result)
     if updates.size:
         loads = tuple(map(load, _index_loads(indices, shape, node.ndim - count)))
         rows = result.restride(shape, (0,) * (len(shape) - node.ndim + count) + result.strides[count:])
