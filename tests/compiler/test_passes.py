@@ -210,3 +210,8 @@ def test_a_count_of_labels_does_not_part_the_forward_from_the_backward_pass(batc
     step = gk.jit(lambda images, labels: F.cross_entropy(model(images), labels).backward())
     activation_bytes = batch * 16 * 10 * 10 * 4
     assert step.arena_size(normal(batch, 1, 12, 12), np.zeros(batch, np.int64)) < activation_bytes + (1 << 21)
+
+
+def test_a_long_loop_with_nothing_left_to_do():
+    function = gk.jit(lambda x: gk.fori_loop(0, 200_000, lambda i, pair: (pair[0], pair[1] * 2), (x[0, 0], x))[0])
+    assert function(np.full((400, 400), 3, np.float32)).item() == 3

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.array.tensor import Tensor, assign, read, wrap
+from gradkiln.backends.executable import allocate
 from gradkiln.core import dtypes
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.context import pristine
@@ -58,6 +59,8 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
 for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Scalar, f"__{_name}__", _scalar_operator(f"__{_name}__"))
 
+_WORTH_ALIGNING = 1 << 13
+"""From this many bytes, a copy starts on a cache line. Compiled code reads it where it lies."""
 _PLAIN = {float, int, bool}
 _WEAK = (float, int, Scalar, Dim)
 
@@ -107,7 +110,12 @@ def _holds_float64(data: Any) -> bool:
 
 
 def _copy(data: Any, dtype: None) -> np.ndarray:
-    return np.asarray(data).copy(order="K")  # Not every library's `__array__` takes `copy`.
+    array = np.asarray(data)  # Not every library's `__array__` takes `copy`.
+    if array.nbytes < _WORTH_ALIGNING or not array.flags.c_contiguous or array.dtype not in dtypes.SUPPORTED:
+        return array.copy(order="K")
+    aligned = allocate(array.shape, array.dtype)
+    aligned[...] = array
+    return aligned
 
 
 def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:

@@ -36,6 +36,7 @@ class Executable(ABC):
     """Where it runs. `empty` makes an array there, and `contiguous` makes one fit for a slot."""
 
     calls_host = False
+    """Whether Python code may run during a call."""
     is_running = False
     """True while it waits for a host callback."""
 

@@ -24,7 +24,8 @@ class Buffer:
     value: Any = None  # Of a constant: its elements.
     offset: int = 0  # Of a temporary: where it lies in the arena, in bytes.
     private: bool = False  # Each thread has its own, and `offset` is within that thread's part of the arena.
-    is_state: bool = False  # Must not be written while the call can still fail.
+    # Must not be written while the call can still fail. While a loop is being lowered, its carries count too.
+    is_state: bool = False
     write_once: bool = False  # Its writers touch different elements, so their order does not matter.
     depth: int = 0  # How many loops and branches lie around its writers.
     alias: Access | None = None  # The place in another buffer that this one really is.
@@ -52,7 +53,8 @@ class Expression:
 
     `operation` is an elementwise primitive, or: "literal" (`detail`); "load" (`access`, moved on by Σ operand·scale
     for the scales in `detail`); "same" (its operand); "product" (the sum that a `Product` forms); "checked_index" and
-    "require", which can fail (`detail` is the failure's number, then its parameters).
+    "require", which can fail (`detail` is the failure's number, then its parameters). A renderer may make a literal a
+    "parameter" (`detail` is its name).
     """
 
     operation: Any

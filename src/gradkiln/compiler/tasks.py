@@ -67,7 +67,7 @@ class _Group:
         parts = list(walk([statement]))
         if any(not isinstance(part, Kernel | Loop) or (isinstance(part, Loop) and part.poll_every) for part in parts):
             return False
-        if self.fallible and writes_state(statement):
+        if not any(isinstance(part, Kernel) for part in parts) or (self.fallible and writes_state(statement)):
             return False
         trial = (
             self

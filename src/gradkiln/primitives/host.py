@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,9 +9,6 @@ import numpy as np
 from gradkiln.core.dtypes import bool_
 from gradkiln.core.node import Node, Type, apply_many
 from gradkiln.core.primitive import Primitive
-
-HostFunction = Callable[[Sequence[np.ndarray], Sequence[Type]], list[np.ndarray]]
-"""(operands, the types that the results must have) -> results."""
 
 
 def _no_derivative(node: Node, *_: Any) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import Any
 from gradkiln.backends.c.kernels import index_type, nest, positions
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, suffix
 from gradkiln.compiler.program import Access, Product
-from gradkiln.compiler.target import Target
+from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.compiler.tiling import scratch_stride, scratch_sums, stores_directly
 
 Define = Callable[[str, str, list[str]], str]
@@ -172,7 +172,7 @@ class ProductWriter:
         parameters = [f"const {self.type} *left", f"const {self.type} *right", f"{self.type} *sums"]
         advance = [f"left += {height * row_stride}", f"sums += {height * self.sum_stride}"]
         for number, access in enumerate(self.streams):
-            name, stride, line = f"ahead{number}", access.strides[-2], 64 // access.buffer.dtype.itemsize
+            name, stride, line = f"ahead{number}", access.strides[-2], ALIGNMENT // access.buffer.dtype.itemsize
             parameters.append(f"const {TYPES[access.buffer.dtype]} *{name}")
             advance.append(f"{name} += {height * stride}")
             ends = [min(start + line, width) - 1 for start in range(0, width, line)]

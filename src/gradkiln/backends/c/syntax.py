@@ -137,14 +137,9 @@ class Point:
         exact = expression.dtype.kind == "f" and expression.operation is not CAST
         return [f"const {kind} {name} = {value if exact else f'({kind})({value})'};"]
 
-    def lines(self, skipped: Iterable[Expression] = ()) -> list[str]:
+    def lines(self) -> list[str]:
         """The expressions, and the stores that are not reductions."""
-        lines = [
-            line
-            for expression in self.kernel.expressions
-            if expression not in skipped
-            for line in self._definition(expression)
-        ]
+        lines = [line for expression in self.kernel.expressions for line in self._definition(expression)]
         for store in self.kernel.stores:
             if not store.reduces:
                 place, value = self.element(store.access, store.indices, store.scales), self.names[store.value]

@@ -47,7 +47,7 @@ _RESPELLED: dict[str, Callable[..., Any]] = {
     "min": lambda x, axes, first=False: x.min(axes),
     "assemble": _assemble,
     "where": np.where,
-    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
+    "sigmoid": lambda x: (odds := np.exp(np.minimum(x, 40))) / (odds + 1),
 }
 
 _lock = threading.RLock()

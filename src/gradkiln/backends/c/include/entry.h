@@ -5,6 +5,7 @@
 #define GK_EXPORT
 #endif
 
+/* For callers without Python, such as a profiler. */
 GK_EXPORT int gk_run(void *const *table) { return GK_PROGRAM(table); }
 
 /* The interpreter's functions, filled in from Python so that none of its headers is needed. */
