@@ -52,7 +52,6 @@ def _plans(
     wanted: int | None,
 ) -> list[_Plan]:
     dtype = scalars.view.dtype
-    lanes = builder.target.lanes(dtype)
     own = [label for label in result if label not in scalars.labels and sizes[label] > 1]
     rows = [label for label in result if label not in vectors.labels and sizes[label] > 1]
     row_count = _contiguous_run(scalars, rows, sizes, scalars.stride(rows[-1])) if rows else 1
@@ -62,12 +61,12 @@ def _plans(
     for packed in (False, True) if builder.target.packs else (False,):
         columns = sorted(own, key=lambda label: label == wanted) if packed else vectors.by_memory(own)
         width = math.prod(sizes[label] for label in own) if packed else _contiguous_run(vectors, columns, sizes, 1)
+        target = builder.target.fitted(width, dtype)
+        lanes = target.lanes(dtype)
         if width < lanes or (vectors.view.buffer.kind == "iota" and not packed):
             continue
         cost = (
-            register_tiles(row_count, -(-width // lanes), builder.target)[0]
-            * math.prod(sizes.values())
-            / (row_count * width)
+            register_tiles(row_count, -(-width // lanes), target)[0] * math.prod(sizes.values()) / (row_count * width)
         )
         if packed:
             repeated = builder.invariant_depth([vectors.view]) == builder.depth and not is_packed_in_advance(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradkiln.core.dtypes import DType
 
@@ -19,3 +19,7 @@ class Target:
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)
+
+    def fitted(self, count: int, dtype: DType) -> Target:
+        """The target for rows of `count` elements: the widest vectors have a half, for rows that do not fill them."""
+        return replace(self, vector_bytes=32) if self.vector_bytes == 64 and count < self.lanes(dtype) else self

@@ -78,8 +78,9 @@ def stores_directly(product: Product) -> bool:
 
 def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) -> None:
     dtype = product.left.buffer.dtype
-    lanes = target.lanes(dtype)
     columns = vector_axis(product)
+    target = target.fitted(product.sizes[columns], dtype)
+    lanes = target.lanes(dtype)
     vectors = -(-product.sizes[columns] // lanes)
     others = [axis for axis in range(len(product.sizes)) if axis != columns]
 

@@ -13,6 +13,7 @@ from gradkiln.core.dtypes import DType
 
 _FOLDER = Path(__file__).parent / "include"
 _CALL = re.compile(r"\bgk_(\w+)\(")
+_TYPED_NAME = re.compile(r"(\w+?)_((?:half_)?([^_]+))")
 _BY_SUFFIX = {suffix(dtype): dtype for dtype in TYPES}
 _FROM_LIBM = {"sin_f64": "sin", "cos_f64": "cos"}
 
@@ -22,10 +23,10 @@ def header(name: str) -> str:
     return (_FOLDER / f"{name}.h").read_text(encoding="utf-8")
 
 
-def _instantiate(text: str, name: str, dtype: DType) -> str:
+def _instantiate(text: str, name: str, dtype: DType, ending: str) -> str:
     """A template's tokens: GK_NAME, GK_T (the type), GK_S (its suffix), GK_SIZE (its bytes), GK_F(libm function)."""
     text = re.sub(r"GK_F\((\w+)\)", r"\1f" if dtype == np.float32 else r"\1", text.replace("GK_NAME", name))
-    tokens = {"GK_T": TYPES[dtype], "GK_S": suffix(dtype), "GK_SIZE": str(dtype.itemsize)}
+    tokens = {"GK_T": TYPES[dtype], "GK_S": ending, "GK_SIZE": str(dtype.itemsize)}
     return re.sub(r"GK_(?:T|S|SIZE)\b", lambda match: tokens[match[0]], text)
 
 
@@ -36,10 +37,12 @@ def _definition(name: str) -> str | None:
         return f"#define gk_{name} {_FROM_LIBM[name]}\n"
     if (_FOLDER / "math" / f"{name}.h").exists():
         return header(f"math/{name}")
-    stem, _, ending = name.rpartition("_")
+    if (match := _TYPED_NAME.fullmatch(name)) is None or match[3] not in _BY_SUFFIX:
+        return None
+    stem, ending, element = match.groups()
     for folder in ("typed", "routines"):
-        if ending in _BY_SUFFIX and (_FOLDER / folder / f"{stem}.h").exists():
-            return _instantiate(header(f"{folder}/{stem}"), f"gk_{name}", _BY_SUFFIX[ending])
+        if (_FOLDER / folder / f"{stem}.h").exists():
+            return _instantiate(header(f"{folder}/{stem}"), f"gk_{name}", _BY_SUFFIX[element], ending)
     return None
 
 

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, combine, neutral, suffix, value_type
+from gradkiln.backends.c.syntax import (
+    TYPES,
+    Point,
+    Pointer,
+    affine,
+    braces,
+    combine,
+    neutral,
+    suffix,
+    value_type,
+    vector_for,
+)
 from gradkiln.compiler.axes import transposed_axes
 from gradkiln.compiler.program import Kernel, Store
 from gradkiln.compiler.target import Target
@@ -114,7 +125,8 @@ def _reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
     single = kernel.sizes[-1] <= _ROW and sum(kernel.reduced) == 1
 
     def chunk(count: int) -> list[str]:
-        if any(store.value.dtype.kind != "f" or count < target.lanes(store.value.dtype) for _, store in totals):
+        vectors = {store.value.dtype: vector_for(count, store.value.dtype, target) for _, store in totals}
+        if any(dtype.kind != "f" or count < lanes for dtype, (_, lanes) in vectors.items()):
             return braces(f"for (int j = 0; j < {count}; j++)", point.lines() + _steps(kernel, point))
         before, inside, after = [], [], []
         for name, store in totals:
@@ -134,7 +146,7 @@ def _reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
             routine, sign = (
                 ("sum", "") if store.mode == "sum" else ("extreme", ", 1" if store.mode == "max" else ", -1")
             )
-            part = f"gk_row_{routine}_{suffix(value.dtype)}({row}, {count}{sign})"
+            part = f"gk_row_{routine}_{vectors[value.dtype][0]}({row}, {count}{sign})"
             after.append(f"const {TYPES[value.dtype]} {name}_part = {part};")
             after.append(
                 f"{name} = {f'{name}_part' if single else combine(store.mode, name, f'{name}_part', value.dtype)};"

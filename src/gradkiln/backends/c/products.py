@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln.backends.c.kernels import index_type, nest, positions
-from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, suffix
+from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, vector_for
 from gradkiln.compiler.program import Access, Product
 from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.compiler.tiling import scratch_stride, scratch_sums, stores_directly
@@ -29,9 +29,9 @@ class ProductWriter:
         assert product.tiling is not None
         self.product, self.tiling, self.pointer, self.define = product, product.tiling, pointer, define
         dtype = product.left.buffer.dtype
-        self.type, self.suffix, self.lanes = TYPES[dtype], suffix(dtype), target.lanes(dtype)
         self.index = index_type(product)
         self.rows, self.columns = product.sizes[-2:]
+        self.type, (self.suffix, self.lanes) = TYPES[dtype], vector_for(self.columns, dtype, target)
         self.direct = stores_directly(product)
         self.sum_stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
         # The epilogue's arrays that are too large for the first-level cache are fetched while the sums are formed.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.compiler.program import Access, Expression, Kernel
+from gradkiln.compiler.target import Target
 from gradkiln.core import dtypes
 from gradkiln.core.dtypes import DType
 from gradkiln.primitives.logic import CAST
@@ -22,6 +23,12 @@ Pointer = Callable[[Access], tuple[str, int]]
 
 def suffix(dtype: DType) -> str:
     return f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def vector_for(count: int, dtype: DType, target: Target) -> tuple[str, int]:
+    """The suffix and the lanes of the vector type for rows of `count` elements."""
+    fitted = target.fitted(count, dtype)
+    return "half_" * (fitted != target) + suffix(dtype), fitted.lanes(dtype)
 
 
 def value_type(dtype: DType) -> str:

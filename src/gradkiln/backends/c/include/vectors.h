@@ -1,15 +1,11 @@
 /* Vectors of GK_VECTOR_BYTES, as macros: a function could not pass one that is wider than the processor's.
-   The first argument of each is f32 or f64. */
-#define GK_LANES(t) (GK_VECTOR_BYTES / (int)sizeof(gk_##t))
-typedef float gk_f32;
-typedef double gk_f64;
+   The first argument of each is f32 or f64; or, beside vectors of 64 bytes, half_f32 or half_f64. */
+#define GK_LANES(t) ((int)(sizeof(gk_vector_##t) / sizeof(gk_##t)))
 
 #if defined(__GNUC__) && !defined(GK_NO_VECTORS)
 #define GK_VECTORS 1
-typedef float gk_vector_f32 __attribute__((vector_size(GK_VECTOR_BYTES)));
-typedef double gk_vector_f64 __attribute__((vector_size(GK_VECTOR_BYTES)));
-typedef float gk_loose_f32 __attribute__((vector_size(GK_VECTOR_BYTES), aligned(4), may_alias));
-typedef double gk_loose_f64 __attribute__((vector_size(GK_VECTOR_BYTES), aligned(4), may_alias));
+#define GK_DECLARE(t, element, bytes) typedef element gk_##t, gk_vector_##t __attribute__((vector_size(bytes))); \
+    typedef element gk_loose_##t __attribute__((vector_size(bytes), aligned(4), may_alias))
 #define GK_ZERO {0}
 #define GK_LOAD(t, v, p) (v = *(const gk_loose_##t *)(p))
 #define GK_STORE(t, p, v) (*(gk_loose_##t *)(p) = v)
@@ -36,6 +32,16 @@ typedef double gk_loose_f64 __attribute__((vector_size(GK_VECTOR_BYTES), aligned
 #define GK_FUSED_f32(a, b, c) ((a) * (b) + (c))
 #define GK_FUSED_f64 GK_FUSED_f32
 #endif
+#if defined(__AVX512F__) && defined(__FMA__) && !(defined(__clang__) && __clang_major__ >= 18)
+#define GK_FUSED_half_f32 __builtin_ia32_vfmaddps256
+#define GK_FUSED_half_f64 __builtin_ia32_vfmaddpd256
+#elif defined(__AVX512F__) && !defined(__FMA__)
+#define GK_FUSED_half_f32(a, b, c) ((a) * (b) + (c))
+#define GK_FUSED_half_f64 GK_FUSED_half_f32
+#else
+#define GK_FUSED_half_f32 GK_FUSED_f32
+#define GK_FUSED_half_f64 GK_FUSED_f64
+#endif
 /* GCC would rather load a vector again for each use, which leaves a tile waiting on loads. */
 #if !defined(__clang__) && (GK_VECTOR_BYTES == 64 ? defined(__AVX512F__) : defined(__AVX__) && GK_VECTOR_BYTES == 32)
 #define GK_HOLD(v) __asm__("" : "+v"(v))
@@ -46,8 +52,8 @@ typedef double gk_loose_f64 __attribute__((vector_size(GK_VECTOR_BYTES), aligned
 
 #else
 #define GK_VECTORS 0
-typedef struct { float lane[GK_VECTOR_BYTES / 4]; } gk_vector_f32;
-typedef struct { double lane[GK_VECTOR_BYTES / 8]; } gk_vector_f64;
+#define GK_DECLARE(t, element, bytes) typedef element gk_##t; \
+    typedef struct { element lane[bytes / sizeof(element)]; } gk_vector_##t
 #define GK_ZERO {{0}}
 #define GK_HOLD(v) (void)0
 #define GK_EACH_LANE(t, statement) do { for (int l = 0; l < GK_LANES(t); l++) statement; } while (0)
@@ -57,8 +63,36 @@ typedef struct { double lane[GK_VECTOR_BYTES / 8]; } gk_vector_f64;
 #define GK_MULTIPLY_ADD(t, sum, x, v) GK_EACH_LANE(t, sum.lane[l] += (x) * v.lane[l])
 #endif
 
-#if GK_VECTORS && (defined(__clang__) || __GNUC__ >= 12)
+GK_DECLARE(f32, float, GK_VECTOR_BYTES);
+GK_DECLARE(f64, double, GK_VECTOR_BYTES);
+#if GK_VECTOR_BYTES == 64
+GK_DECLARE(half_f32, float, 32);
+GK_DECLARE(half_f64, double, 32);
+#endif
+
+#if GK_VECTORS && GK_VECTOR_BYTES >= 16 && (defined(__clang__) || __GNUC__ >= 12)
 #define GK_SHUFFLES 1
+/* The lanes from `first` on, each changing places with the one that is `d` away. */
+#define GK_SWAP_2(first, d) (first) ^ (d), (first + 1) ^ (d)
+#define GK_SWAP_4(first, d) GK_SWAP_2(first, d), GK_SWAP_2(first + 2, d)
+#define GK_SWAP_8(first, d) GK_SWAP_4(first, d), GK_SWAP_4(first + 4, d)
+#if GK_VECTOR_BYTES == 64
+#define GK_SWAP_f32(first, d) GK_SWAP_8(first, d), GK_SWAP_8(first + 8, d)
+#define GK_SWAP_f64 GK_SWAP_8
+#define GK_SWAP_half_f32 GK_SWAP_8
+#define GK_SWAP_half_f64 GK_SWAP_4
+#elif GK_VECTOR_BYTES == 32
+#define GK_SWAP_f32 GK_SWAP_8
+#define GK_SWAP_f64 GK_SWAP_4
+#else
+#define GK_SWAP_f32 GK_SWAP_4
+#define GK_SWAP_f64 GK_SWAP_2
+#endif
+/* Gathers all lanes of `v` into each. `join` combines `other` into `v`. */
+#define GK_FOLD_AT(d, t, v, other, join) \
+    if (d < GK_LANES(t)) other = __builtin_shufflevector(v, v, GK_SWAP_##t(0, d % GK_LANES(t))), join
+#define GK_FOLD(t, v, other, join) GK_FOLD_AT(8, t, v, other, join); GK_FOLD_AT(4, t, v, other, join); \
+    GK_FOLD_AT(2, t, v, other, join); GK_FOLD_AT(1, t, v, other, join)
 #else
 #define GK_SHUFFLES 0
 #endif

@@ -10,10 +10,8 @@ GK_INLINE GK_T GK_NAME(const GK_T *row, int count, int sign) {
      best = (gk_vector_GK_S)((wins & (mask)next) | (~wins & (mask)best)))
     GK_LOAD(GK_S, best, row + count - lanes);
     for (int i = 0; i + lanes < count; i += lanes) GK_LOAD(GK_S, next, row + i), GK_KEEP_BEST();
-#if GK_SHUFFLES && GK_VECTOR_BYTES == 32 && GK_SIZE == 4
-    next = __builtin_shufflevector(best, best, 4, 5, 6, 7, 0, 1, 2, 3), GK_KEEP_BEST();
-    next = __builtin_shufflevector(best, best, 2, 3, 0, 1, 6, 7, 4, 5), GK_KEEP_BEST();
-    next = __builtin_shufflevector(best, best, 1, 0, 3, 2, 5, 4, 7, 6), GK_KEEP_BEST();
+#if GK_SHUFFLES
+    GK_FOLD(GK_S, best, next, GK_KEEP_BEST());
     count = 1;
 #else
     count = lanes;

@@ -16,10 +16,9 @@ GK_INLINE GK_T GK_NAME(const GK_T *row, int count) {
         GK_ADD_FROM(GK_S, even, parts);
     }
     for (int i = done; i < count; i++) rest += row[i];
-#if GK_SHUFFLES && GK_VECTOR_BYTES == 32 && GK_SIZE == 4
-    even += __builtin_shufflevector(even, even, 4, 5, 6, 7, 0, 1, 2, 3);
-    even += __builtin_shufflevector(even, even, 2, 3, 0, 1, 6, 7, 4, 5);
-    parts[0] = even[0] + even[1];
+#if GK_SHUFFLES
+    GK_FOLD(GK_S, even, odd, even += odd);
+    parts[0] = even[0];
 #else
     GK_STORE(GK_S, parts, even);
     GK_UNROLL for (int width = lanes / 2; width; width /= 2) {

@@ -1,0 +1,43 @@
+"""Rows of every length against each width of vector, whichever this processor has."""
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.backends.c import toolchain
+from gradkiln.compiler.program import Product, walk
+from gradkiln.compiler.target import Target
+
+LENGTHS = [3, 4, 7, 8, 10, 15, 16, 17, 37]
+
+
+@pytest.fixture(params=[Target(16, 16), Target(32, 16), Target(64, 32)], ids=lambda target: target.vector_bytes)
+def target(request, monkeypatch):
+    monkeypatch.setattr(toolchain.Toolchain, "target", lambda self, threads: request.param)
+
+
+def whole_numbers(*shape, dtype):
+    """Their sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-50, 50, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_reductions_of_rows(target, dtype):
+    # Row i has its NaN in place i; the last five have none.
+    arrays = [
+        np.where(np.eye(length + 5, length), np.nan, whole_numbers(length + 5, length, dtype=dtype))
+        for length in LENGTHS
+    ]
+    found = gk.jit(lambda arrays: [(x.sum(axis=1), gk.max(x, axis=1), gk.min(x, axis=1)) for x in arrays])(arrays)
+    for x, results in zip(arrays, found, strict=True):
+        np.testing.assert_array_equal(results, [x.sum(axis=1), x.max(axis=1), x.min(axis=1)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products(target, dtype):
+    left, rights = whole_numbers(5, 19, dtype=dtype), [whole_numbers(19, length, dtype=dtype) for length in LENGTHS]
+    function = gk.jit(lambda left, rights: [left @ right + 1 for right in rights])
+    for right, found in zip(rights, function(left, rights), strict=True):
+        np.testing.assert_array_equal(found, left @ right + 1)
+    tiled = [statement for statement in walk(function.program().statements) if isinstance(statement, Product)]
+    assert len(tiled) == sum(length >= 8 for length in LENGTHS)
