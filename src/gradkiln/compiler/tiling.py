@@ -17,9 +17,11 @@ _BLOCK_DEPTH = 272
 so it must not depend on the tile, which depends on the threads."""
 
 
-def _step_cycles(rows: int, vectors: int) -> float:
+def _step_cycles(rows: int, vectors: int, target: Target) -> float:
     """Two multiply-adds and two loads issue per cycle, and each sum waits four cycles for its last term."""
-    return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15
+    # A panel of whole cache lines outgrows the first-level cache, and then no load is free.
+    fetching = 0.1 * (rows + vectors) * (target.vector_bytes == ALIGNMENT)
+    return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15 + fetching
 
 
 def _panel(rows: int, vectors: int, target: Target) -> tuple[float, Tile]:
@@ -29,7 +31,7 @@ def _panel(rows: int, vectors: int, target: Target) -> tuple[float, Tile]:
     choices = [(math.inf, Tile(1, vectors))]
     for height in range(min(rows, 2), min(rows, tallest, 12) + 1):
         count, rest = divmod(rows, height)
-        cycles = count * _step_cycles(height, vectors) + bool(rest) * _step_cycles(rest, vectors)
+        cycles = count * _step_cycles(height, vectors, target) + bool(rest) * _step_cycles(rest, vectors, target)
         choices.append((cycles * (1 + 0.004 * bool(rest)), Tile(height, vectors)))  # Each shape is more to compile.
     return min(choices)
 
@@ -109,7 +111,8 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
     packs = crowded and len(product.depth) == 1 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
-    most_rows = (44 if packs else 20 if passes > 1 else 16) * height if large else 4 * height
+    rows_to_repay = 44 * max(1, target.vector_bytes // 32)  # Wider vectors speed up the sums more than the packing.
+    most_rows = (rows_to_repay if packs else 20 if passes > 1 else 16) * height if large else 4 * height
     whole = math.lcm(height, last.rows)  # Only the last block may end in a short tile.
     block_rows = min(row_count, whole * -(-row_count // (whole * -(-row_count // most_rows))))
     block_vectors = (32 if passes > 1 else 16) // width * width

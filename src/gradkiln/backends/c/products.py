@@ -18,6 +18,8 @@ Define = Callable[[str, str, list[str]], str]
 
 _GROUPS = (4, 5, 3, 2)
 """By how many terms a tile's loop may be unrolled, best first."""
+_LONG_STEP = 16
+"""With so many multiply-adds for each term, unrolling only gives the C compiler more to do."""
 
 
 def _is_far(access: Access) -> bool:
@@ -163,7 +165,7 @@ class ProductWriter:
             *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
         ]
         for position in reversed(range(len(counters))):
-            step = self._over_terms(position, step, unrolled and position == len(inner))
+            step = self._over_terms(position, step, unrolled and position == len(inner) and len(cells) < _LONG_STEP)
         places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
         lines = [f"gk_vector_{kind} {', '.join(f'{name} = GK_ZERO' for name, _ in places)};", *step]
         if self.blocked:
