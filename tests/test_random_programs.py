@@ -81,10 +81,12 @@ def disturbance(size, seed):
         signs = generator.choice([-1, 1], x.shape)
         return x * np.asarray(1 + size * signs * generator.uniform(0.5, 1.5, x.shape), x.dtype)
 
+    @gk.custom_jvp
     def squash(x):
-        # Where tanh saturates, its slope 1 - tanh² is tiny but still carries a whole rounding of the result.
-        return gk.tanh(x) + size * x
+        return gk.tanh(x) * (1 + size)
 
+    # Where tanh saturates, its derivatives of every order are tiny but still carry a whole rounding of the result.
+    squash.defjvps(lambda change, result, x: change * (1 - result * result))
     return rounded, squash
 
 
