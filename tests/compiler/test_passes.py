@@ -215,3 +215,11 @@ def test_a_count_of_labels_does_not_part_the_forward_from_the_backward_pass(batc
 def test_a_long_loop_with_nothing_left_to_do():
     function = gk.jit(lambda x: gk.fori_loop(0, 200_000, lambda i, pair: (pair[0], pair[1] * 2), (x[0, 0], x))[0])
     assert function(np.full((400, 400), 3, np.float32)).item() == 3
+
+
+def test_a_loop_that_adds_up_a_product_of_constants():
+    def advance(total, _):
+        return total + gk.ones((4, 3)) @ gk.full((3, 4), 2.0), None
+
+    function = gk.jit(lambda x: gk.scan(advance, x, length=5)[0])
+    np.testing.assert_array_equal(function(np.ones((4, 4), np.float32)), np.full((4, 4), 31))

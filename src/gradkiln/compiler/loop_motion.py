@@ -142,7 +142,7 @@ def _sink(loop: Scan, operands: list[Node]) -> list[Node]:
     outputs = list(body.outputs)
 
     def is_sunk_product(term: Node) -> bool:
-        if term.primitive is not CONTRACT or uses[term] != 1 or not varying.issuperset(term.inputs):
+        if term.primitive is not CONTRACT or uses[term] != 1 or not varying.issuperset([term, *term.inputs]):
             return False
         size = sum(math.prod(operand.shape) for operand in term.inputs)
         return size <= 4 * math.prod(term.shape) and size * loop.length <= _STACK_LIMIT

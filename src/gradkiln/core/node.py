@@ -36,7 +36,8 @@ class Node:
 
     `serial` grows with time, so sorting by it is a topological order. `tracked` has a bit for each tape that
     the node is on. `owner` is the tensor whose `.grad` receives this node's gradient. The node of a primitive
-    with many results has no dtype, the results' types as its shape and a list as its value.
+    with many results has no dtype, the results' types as its shape and a list as its value. A node with a value keeps
+    its primitive but may have lost its inputs, so a pass that matches patterns must rule such nodes out.
     """
 
     __slots__ = ("dtype", "inputs", "owner", "params", "primitive", "serial", "shape", "source", "tracked", "value")
