@@ -154,8 +154,16 @@ def check_derivative(case):
         assert abs(found - expected) <= allowed, f"reverse mode is wrong in {describe(case.program)}"
 
 
+def partly_constant(case, traced):
+    """Every fifth program knows all its arguments but one while it is traced, so that passes meet folded operations."""
+    number = case.program.seed[0]
+    if number % 5:
+        return traced
+    return [x if i == number % len(traced) else gk.tensor(np.asarray(case.arguments[i])) for i, x in enumerate(traced)]
+
+
 def check_compiled(cases):
-    compiled = gk.jit(lambda arguments: [case.function(own) for case, own in zip(cases, arguments)])
+    compiled = gk.jit(lambda traced: [case.function(partly_constant(case, own)) for case, own in zip(cases, traced)])
     for _ in range(2):  # The second call finds the arena as the first left it.
         for case, results in zip(cases, compiled([case.arguments for case in cases]), strict=True):
             for position, (found, expected) in enumerate(zip(results, case.expected, strict=True)):
