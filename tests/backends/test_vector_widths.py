@@ -41,3 +41,10 @@ def test_products(target, dtype):
         np.testing.assert_array_equal(found, left @ right + 1)
     tiled = [statement for statement in walk(function.program().statements) if isinstance(statement, Product)]
     assert len(tiled) == sum(length >= 8 for length in LENGTHS)
+
+
+def test_transposed_copies_of_every_type(target):
+    kinds = ["bool", "int8", "uint16", "int32", "uint32", "int64", "float32", "float64"]
+    arrays = [whole_numbers(19, 37, dtype=kind) for kind in kinds]
+    for x, found in zip(arrays, gk.jit(lambda arrays: [x.T for x in arrays])(arrays), strict=True):
+        np.testing.assert_array_equal(found, x.T, strict=True)

@@ -31,8 +31,11 @@ _COMMON = [
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-strict-aliasing",
-    "-Werror=implicit-function-declaration",
     "-DGK_FLAGS_GIVEN",
+    # The newest compilers refuse these three, so all do.
+    "-Werror=implicit-function-declaration",
+    "-Werror=incompatible-pointer-types",
+    "-Werror=int-conversion",
 ]
 # Kernels gain nothing from most of GCC's -O2, which takes half as long again. The last three passes would turn
 # selections into branches, and so stop loops from vectorising.

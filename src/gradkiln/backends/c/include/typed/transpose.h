@@ -3,15 +3,15 @@ GK_FUNCTION void GK_NAME(
     const GK_T *GK_RESTRICT from, int64_t from_stride, GK_T *GK_RESTRICT to, int64_t to_stride, int64_t rows, int64_t columns
 ) {
 #if GK_SHUFFLES && GK_VECTOR_BYTES >= 32 && GK_SIZE == 4
-    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-    typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+    typedef GK_T four __attribute__((vector_size(16), aligned(4), may_alias));
+    typedef GK_T eight __attribute__((vector_size(32), aligned(4), may_alias));
     if (rows >= 8) {
         /* Sixteen columns at a time use up each cache line that is read. */
         for (int64_t band = 0; band < columns; band += 16) for (int64_t i = 0; i < rows; i += 8) {
             for (int64_t j = band; j < band + 16 && j < columns; j += 4) {
                 int64_t row = i + 8 > rows ? rows - 8 : i, column = j + 4 > columns ? columns - 4 : j;
-                const float *in = from + row * from_stride + column;
-                float *out = to + column * to_stride + row;
+                const GK_T *in = from + row * from_stride + column;
+                GK_T *out = to + column * to_stride + row;
 #define GK_PAIR(k) __builtin_shufflevector( \
     *(const four *)(in + k * from_stride), *(const four *)(in + (k + 4) * from_stride), 0, 1, 2, 3, 4, 5, 6, 7)
                 eight a = GK_PAIR(0), b = GK_PAIR(1), c = GK_PAIR(2), d = GK_PAIR(3);
