@@ -46,5 +46,6 @@ def test_products(target, dtype):
 def test_transposed_copies_of_every_type(target):
     kinds = ["bool", "int8", "uint16", "int32", "uint32", "int64", "float32", "float64"]
     arrays = [whole_numbers(19, 37, dtype=kind) for kind in kinds]
-    for x, found in zip(arrays, gk.jit(lambda arrays: [x.T for x in arrays])(arrays), strict=True):
+    function = gk.jit(lambda arrays: [x.T for x in arrays])
+    for x, found in zip(arrays, function(arrays), strict=True):
         np.testing.assert_array_equal(found, x.T, strict=True)
