@@ -111,8 +111,7 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
     packs = crowded and len(product.depth) == 1 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
-    rows_to_repay = 44 * max(1, target.vector_bytes // 32)  # Wider vectors speed up the sums more than the packing.
-    most_rows = (rows_to_repay if packs else 20 if passes > 1 else 16) * height if large else 4 * height
+    most_rows = (44 if packs else 20 if passes > 1 else 16) * height if large else 4 * height
     whole = math.lcm(height, last.rows)  # Only the last block may end in a short tile.
     block_rows = min(row_count, whole * -(-row_count // (whole * -(-row_count // most_rows))))
     block_vectors = (32 if passes > 1 else 16) // width * width

@@ -20,6 +20,7 @@ _GROUPS = (4, 5, 3, 2)
 """By how many terms a tile's loop may be unrolled, best first."""
 _LONG_STEP = 16
 """With so many multiply-adds for each term, unrolling only gives the C compiler more to do."""
+_TERMS_AHEAD = 8
 
 
 def _is_far(access: Access) -> bool:
@@ -31,7 +32,7 @@ class ProductWriter:
         assert product.tiling is not None
         self.product, self.tiling, self.pointer, self.define = product, product.tiling, pointer, define
         dtype = product.left.buffer.dtype
-        self.index = index_type(product)
+        self.index, self.itemsize = index_type(product), dtype.itemsize
         self.rows, self.columns = product.sizes[-2:]
         self.type, (self.suffix, self.lanes) = TYPES[dtype], vector_for(self.columns, dtype, target)
         self.direct = stores_directly(product)
@@ -127,6 +128,11 @@ class ProductWriter:
         """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
         return [min(offset, width - self.lanes) for offset in range(0, width, self.lanes)]
 
+    def _outgrows_cache(self, width: int) -> bool:
+        """Whether a panel leaves the first-level cache between tiles, and each vector of it is a line to wait for."""
+        is_large = self.tiling.block_depth * width * self.itemsize > 1 << 14
+        return is_large and self.lanes * self.itemsize == ALIGNMENT and len(self.product.depth) == 1
+
     def _over_terms(self, position: int, step: list[str], unrolled: bool) -> list[str]:
         """The loop along one summed axis. Unrolling it leaves more of the instructions for multiply-adds."""
         counter, size = f"k{position}", self.product.depth[position].size
@@ -164,6 +170,10 @@ class ProductWriter:
             ],
             *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
         ]
+        if self._outgrows_cache(width):
+            ahead = [(_TERMS_AHEAD * right_step + offset) * self.itemsize for offset in offsets]
+            # As an integer, since it may lie past the array's end.
+            step += [f"GK_PREFETCH((const void *)((uintptr_t)y + {distance}));" for distance in ahead]
         for position in reversed(range(len(counters))):
             step = self._over_terms(position, step, unrolled and position == len(inner) and len(cells) < _LONG_STEP)
         places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
