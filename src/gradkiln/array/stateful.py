@@ -10,6 +10,7 @@ from typing import Any, Self
 from gradkiln.array.cell import advance_epoch
 from gradkiln.array.scope import ABSENT, attributes
 from gradkiln.core.context import context
+from gradkiln.core.locking import holding
 
 
 class Stateful:
@@ -54,20 +55,23 @@ def _watched_getattribute(self: Stateful, name: str) -> Any:
 
 
 _watchers = 0
-_watchers_lock = threading.Lock()
+_watchers_lock = threading.RLock()
 
 
 @contextmanager
 def watching_attributes() -> Iterator[None]:
     """Route attribute reads through the scope. Only while something is traced, so that eager code pays nothing."""
-    global _watchers
-    with _watchers_lock:
-        _watchers += 1
-        Stateful.__getattribute__ = _watched_getattribute  # type: ignore[method-assign, assignment]
+    holding(_watchers_lock, _count_watchers, 1)
     try:
         yield
     finally:
-        with _watchers_lock:
-            _watchers -= 1
-            if not _watchers:
-                del Stateful.__getattribute__
+        holding(_watchers_lock, _count_watchers, -1)
+
+
+def _count_watchers(change: int) -> None:
+    global _watchers
+    _watchers += change
+    if _watchers:
+        Stateful.__getattribute__ = _watched_getattribute  # type: ignore[method-assign, assignment]
+    else:
+        del Stateful.__getattribute__

@@ -13,6 +13,7 @@ from gradkiln.core import devices
 from gradkiln.core.basics import transfer, where
 from gradkiln.core.context import AUTOGRAD, context, setting, warn
 from gradkiln.core.dtypes import DType
+from gradkiln.core.locking import holding
 from gradkiln.core.node import (
     CONSTANT,
     IDENTITY,
@@ -315,13 +316,17 @@ def read_in(scope: Scope | None, tensor: Tensor) -> Node:
 
 def _copy_out_of_cell(tensor: Tensor) -> Node:
     cell = tensor._cell
-    assert cell is not None and cell.storage is not None
-    with cell.turn.lock:
+    assert cell is not None
+
+    def copy() -> Node:
         if tensor._node is None:
+            assert cell.storage is not None
             node = constant(cell.storage.copy())
             tensor._node = as_leaf(node, tensor) if cell.requires_grad else node
             advance_epoch()
         return tensor._node
+
+    return holding(cell.turn.lock, copy)
 
 
 def _described(tensor: Tensor) -> Any:
@@ -415,11 +420,14 @@ def rebind(tensor: Tensor, node: Node) -> None:
     tensor._scope = scope
     if cell is None:
         tensor._node = node
-        return
-    with cell.turn.lock:
-        tensor._node = node
-        cell.current = False
-        advance_epoch()
+    else:
+        holding(cell.turn.lock, _outdate_cell, tensor, cell, node)
+
+
+def _outdate_cell(tensor: Tensor, cell: Cell, node: Node) -> None:
+    tensor._node = node
+    cell.current = False
+    advance_epoch()
 
 
 def assign(tensor: Tensor, node: Node, device: str | None = None) -> None:

@@ -14,6 +14,7 @@ from gradkiln.backends.numpy import NumpyExecutable
 from gradkiln.core import devices
 from gradkiln.core.body import Body
 from gradkiln.core.context import warn
+from gradkiln.core.locking import holding
 
 
 def _evaluate_on_gpu(*operation: Any) -> Any:
@@ -57,9 +58,8 @@ def compile_function(body: Body, lock: threading.RLock) -> Callable[[Sequence[np
 
     def function(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = [np.empty(*type_) for type_ in executable.result_types]
-        with lock:
-            if status := call(*map(contiguous, map(np.asarray, arrays)), *results):
-                executable.raise_failure(status)
+        if status := call(*map(contiguous, map(np.asarray, arrays)), *results):
+            executable.raise_failure(status)
         return results
 
-    return function
+    return lambda arrays: holding(lock, function, arrays)

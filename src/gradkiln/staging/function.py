@@ -16,6 +16,7 @@ from gradkiln.array.tensor import wrap
 from gradkiln.core.body import Body
 from gradkiln.core.context import context, warn
 from gradkiln.core.dtypes import float64
+from gradkiln.core.locking import holding
 from gradkiln.staging.arguments import Arguments, is_opaque
 from gradkiln.staging.checking import compare, trace_checked
 from gradkiln.staging.fast_call import Entry, fast_call
@@ -113,18 +114,20 @@ class Compiled:
             self._versions = [(key, version), *others[: _KEPT_VERSIONS - 1]]
 
     def _compile(self, arguments: Arguments) -> Specialization:
-        with self._compile_locks.setdefault(os.getpid(), threading.RLock()):
-            for key, version in self._versions:  # Another thread may just have compiled it.
-                own = self._arguments_for(version, arguments)
-                if key == own.key and version.holds(own):
-                    return version
-            similar = [version for key, version in self._versions if key == arguments.key]
-            changed = similar[0].what_changed() if similar else "a shape, a type or a constant among its arguments"
-            trace = (trace_checked if self._check else trace_call)(self.function, arguments)
-            assert trace.arguments is not None
-            key, version = trace.arguments.key, Specialization(trace)
-            self._promote(key, version)
-            self.compile_count += 1
+        return holding(self._compile_locks.setdefault(os.getpid(), threading.RLock()), self._compile_alone, arguments)
+
+    def _compile_alone(self, arguments: Arguments) -> Specialization:
+        for key, version in self._versions:  # Another thread may just have compiled it.
+            own = self._arguments_for(version, arguments)
+            if key == own.key and version.holds(own):
+                return version
+        similar = [version for key, version in self._versions if key == arguments.key]
+        changed = similar[0].what_changed() if similar else "a shape, a type or a constant among its arguments"
+        trace = (trace_checked if self._check else trace_call)(self.function, arguments)
+        assert trace.arguments is not None
+        key, version = trace.arguments.key, Specialization(trace)
+        self._promote(key, version)
+        self.compile_count += 1
         if self.compile_count == _WARN_AT_COMPILES:
             warn(
                 f"jit: {getattr(self, '__name__', 'the function')} has been compiled {self.compile_count} times, now "

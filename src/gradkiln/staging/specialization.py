@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from gradkiln.backends.selection import compile_function, make_executable
 from gradkiln.core import devices
 from gradkiln.core.body import Body
 from gradkiln.core.context import AUTOGRAD, context
+from gradkiln.core.locking import holding
 from gradkiln.core.node import Node, constant, evaluated_call, result, stop_gradient
 from gradkiln.core.traversal import ordered
 from gradkiln.primitives.calls import CALL, Runner
@@ -137,22 +137,22 @@ class Specialization:
         names += ["a flag or first value that it sets itself"] * self.is_spent
         return names[0] if names else "the shape, device or gradient of a tensor that it uses"
 
-    def _turns_for(self, tensors: list[Any]) -> list[Turn]:
+    def _note_turns(self, tensors: list[Any]) -> list[Turn]:
         """The locks of the cells. The arena is safe too, since the first of them is taken on every call."""
         turns = dict.fromkeys(self.turns[:1])
         for tensor in tensors:
             if isinstance(tensor, Tensor):
                 cell = tensor._cell or vars(tensor).setdefault("_cell", Cell(next(iter(turns), self.own_turn)))
                 turns[cell.turn] = None
-        return list(turns or [self.own_turn])
+        self.turns = found = list(turns or [self.own_turn])
+        return found
 
     def run(self, arguments: Arguments) -> Any:
         if not self.variables_hold():
             return STALE
         while True:
             tensors = [state.fetch() for state in self.trace.state]
-            with nullcontext() if self.turns else self.own_turn.lock:
-                self.turns = turns = self._turns_for(tensors)
+            turns = self._note_turns(tensors) if self.turns else holding(self.own_turn.lock, self._note_turns, tensors)
             outcome = self._run_in_turn(sorted(turns, key=lambda turn: turn.rank), arguments, tensors)
             if outcome:
                 return outcome[0]
@@ -160,8 +160,7 @@ class Specialization:
     def _run_in_turn(self, turns: list[Turn], arguments: Arguments, tensors: list[Tensor]) -> list[Any]:
         """The result in a list, which is empty if another thread has replaced some state meanwhile."""
         if turns:
-            with turns[0].lock:  # Unlike an ExitStack, this cannot be left holding the lock by Ctrl-C.
-                return self._run_in_turn(turns[1:], arguments, tensors)
+            return holding(turns[0].lock, self._run_in_turn, turns[1:], arguments, tensors)
         if all(state.fetch() is tensor for state, tensor in zip(self.trace.state, tensors)):
             return [self._run_locked(arguments, tensors)]
         return []

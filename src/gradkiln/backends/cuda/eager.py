@@ -17,6 +17,7 @@ from gradkiln.backends.cuda.executable import CudaExecutable
 from gradkiln.core import devices
 from gradkiln.core.body import trace_body
 from gradkiln.core.context import pristine
+from gradkiln.core.locking import holding
 from gradkiln.core.node import Node, Params, Type, apply_many, apply_symbolic
 from gradkiln.core.primitive import Primitive
 from gradkiln.primitives.movement import python_slices
@@ -72,13 +73,16 @@ def _run_compiled(primitive: Primitive, arrays: list[Any], params: Params) -> An
     types = tuple((array.shape, array.dtype) for array in arrays)
     executable = (_compile if is_new else _compile_once)(primitive, types, tuple(params.items()))
     results = [executable.empty(*type_) for type_ in executable.result_types]
-    with _lock:
+
+    def run() -> None:
         executable.point_all(dict(enumerate([*map(executable.contiguous, arrays), *results])))
         try:
             if status := executable.call():
                 executable.raise_failure(status)
         finally:
             executable.arrays = [None] * len(executable.arrays)  # Keep no tensor alive.
+
+    holding(_lock, run)
     return results if primitive.many else results[0]
 
 
