@@ -1,5 +1,6 @@
 """Large eager arrays take other routes through NumPy than small ones, and keep other layouts."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -56,3 +57,50 @@ def test_convolution_and_pooling_whichever_axis_is_longest(shape):
         found.append([value.detach().numpy() for value in (pooled, images.grad, kernel.grad)])
     for ours, theirs in zip(*found):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("rows", "length", "columns"), list(itertools.product([1, 3], repeat=3)))
+def test_a_product_of_zero_and_infinity_is_nan_at_every_shape(rows, length, columns):
+    for left, right in [(0.0, np.inf), (np.inf, 0.0)]:
+        assert gk.isnan(gk.full((rows, length), left) @ gk.full((length, columns), right)).all()
+
+
+@pytest.mark.parametrize("axes", [(0,), (2,), (0, 2), (2, 3)])
+def test_extremes_of_short_axes(axes):
+    array = np.random.default_rng(0).choice([*SPECIAL, *range(40)], (2, 9000, 4, 1))
+    np.testing.assert_array_equal(gk.max(gk.tensor(array), axis=axes), array.max(axes))
+    np.testing.assert_array_equal(gk.min(gk.tensor(array), axis=axes), array.min(axes))
+
+
+@pytest.mark.parametrize("length", [255, 256, 257])
+def test_the_last_position_of_a_maximum_fits_its_type(length):
+    x = gk.arange(float(length)).requires_grad_()
+    F.max_pool1d(x[None, None], length).sum().backward()
+    assert gk.argmax(x).item() == length - 1
+    np.testing.assert_array_equal(x.grad, np.arange(length) == length - 1)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("steps", [1, 3, 12])
+def test_two_derivatives_of_a_recurrence_whose_weights_are_used_both_ways_round(steps):
+    torch = pytest.importorskip("torch")
+    generator = np.random.default_rng(0)
+    arrays = [generator.normal(size=shape) / 2 for shape in [(6, 6), (6,), (steps, 2, 6)]]
+    found = []
+    for library in (gk, torch):
+        weight, bias, inputs = (library.tensor(array, requires_grad=True) for array in arrays)
+
+        def advance(state, row, library=library, weight=weight, bias=bias):
+            return library.tanh(library.nn.functional.linear(state, weight, bias) + row @ weight), None
+
+        if library is gk:
+            state, _ = gk.scan(advance, inputs[0], inputs)
+        else:
+            state = functools.reduce(lambda state, row, advance=advance: advance(state, row)[0], inputs, inputs[0])
+        (state**2).sum().backward(create_graph=True)
+        first = [weight.grad, bias.grad]
+        weight.grad = bias.grad = None
+        sum((gradient**2).sum() for gradient in first).backward()
+        found.append([value.detach().numpy() for value in (*first, weight.grad, bias.grad)])
+    for ours, theirs in zip(*found):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12)

@@ -75,7 +75,7 @@ class ndarray:
         return str(self.get())
 
 
-for _name in ("reshape", "transpose", "astype", "copy", "all", "__getitem__"):
+for _name in ("reshape", "transpose", "astype", "copy", "all", "dot", "__getitem__"):
     setattr(ndarray, _name, _on_device(getattr(np.ndarray, _name)))
 for _name in ("add", "truediv", "neg", "lt", "ge"):
     setattr(ndarray, f"__{_name}__", _on_device(getattr(operator, _name)))

@@ -15,8 +15,6 @@ from gradkiln.array.operands import as_tensor, node_of, promoted
 from gradkiln.array.statistics import reduced
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core import basics
-from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, constant, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes, kept_shape, normalize_axis
 from gradkiln.primitives.indexing import checked_index, gather
@@ -33,7 +31,7 @@ def _positions(function: str, node: Node, axis: Any, keepdims: bool, extreme: Ca
     def rule(x: Node, axes: Axes) -> Node:
         if any(x.shape[along] == 0 for along in axes):
             raise ValueError(f"{function}: axes {axes} of shape {x.shape} hold no elements, so there is no position")
-        return cast(first_position(x, extreme(x, axes), axes), int64)
+        return first_position(x, extreme(x, axes), axes)
 
     axis = None if axis is None else normalize_axis(function, axis, node.ndim)
     return reduced(function, stop_gradient(node), axis, keepdims, rule)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,15 +12,10 @@ from gradkiln.core.batching import batch
 from gradkiln.core.body import Body, cut, reapply, trace_body
 from gradkiln.core.node import RESULT, Node, has_effects
 from gradkiln.core.traversal import dependents, ordered
-from gradkiln.primitives.arithmetic import add
 from gradkiln.primitives.body_rules import pick, spread
-from gradkiln.primitives.contraction import CONTRACT, contract
-from gradkiln.primitives.definition import shifted
+from gradkiln.primitives.contraction import CONTRACT
+from gradkiln.primitives.loop_sums import STACK_LIMIT, sink_products
 from gradkiln.primitives.loops import SCAN, Scan
-from gradkiln.primitives.reductions import SUM, reduce_sum
-
-_STACK_LIMIT = 1 << 25
-"""The most elements that moving one product out of a loop may add to memory."""
 
 
 def merge_and_prune(body: Body) -> Body:
@@ -104,7 +98,7 @@ def move_products(body: Body) -> Body:
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         if node.primitive is not SCAN or node.params["length"] < 2:
             return reapply(node, inputs)
-        return _sink(*_hoist(Scan.of(**node.params), list(inputs)))
+        return sink_products(*_hoist(Scan.of(**node.params), list(inputs)))
 
     return transform(body, rule)
 
@@ -123,7 +117,7 @@ def _hoist(loop: Scan, operands: list[Node]) -> tuple[Scan, list[Node]]:
         if node.primitive is CONTRACT
         and node not in stuck
         and sum(operand in varying for operand in node.inputs) == 1
-        and all(loop.length * math.prod(part.shape) <= _STACK_LIMIT for part in ordered([node]) if part in varying)
+        and all(loop.length * math.prod(part.shape) <= STACK_LIMIT for part in ordered([node]) if part in varying)
     ]
     if not products:
         return loop, operands
@@ -131,63 +125,3 @@ def _hoist(loop: Scan, operands: list[Node]) -> tuple[Scan, list[Node]]:
     flags = [False] * len(constants) + [True] * len(slices)
     stacks, _ = batch(Body(constants + slices, products), constant_values + sequences, flags, loop.length)
     return replace(loop, body=cut([*body.inputs, *products], body.outputs, body.effects)), operands + stacks
-
-
-def _sink(loop: Scan, operands: list[Node]) -> list[Node]:
-    """Run the loop, with products that are only added up over the steps done afterwards, on stacked operands."""
-    body = loop.body
-    _, carries, slices = loop.split(body.inputs)
-    uses = Counter([operand for node in body.steps for operand in node.inputs] + list(body.outputs))
-    varying = dependents(body.steps, carries + slices)
-    outputs = list(body.outputs)
-
-    def is_sunk_product(term: Node) -> bool:
-        if term.primitive is not CONTRACT or uses[term] != 1 or not varying.issuperset([term, *term.inputs]):
-            return False
-        size = sum(math.prod(operand.shape) for operand in term.inputs)
-        return size <= 4 * math.prod(term.shape) and size * loop.length <= _STACK_LIMIT
-
-    totals: dict[int, list[Node]] = {}
-    for position, carry in enumerate(carries):
-        terms, pending = [], [outputs[position]]
-        while pending:
-            term = pending.pop()
-            if (
-                term.value is None
-                and term.primitive is add
-                and uses[term] == 1
-                and all(part.shape == term.shape for part in term.inputs)
-            ):
-                pending += reversed(term.inputs)
-            else:
-                terms.append(term)
-        if carry in terms and uses[carry] == 1:
-            totals[position] = terms
-    has_products = any(is_sunk_product(term) for terms in totals.values() for term in terms)
-
-    def is_sunk_sum(term: Node) -> bool:
-        """A bias's gradient goes along with the weights', which leaves the loop's rows independent."""
-        if not has_products or term.primitive is not SUM or term not in varying:
-            return False
-        return math.prod(term.inputs[0].shape) * loop.length <= _STACK_LIMIT
-
-    sunk: dict[int, list[Node]] = {}
-    for position, terms in totals.items():
-        if moved := [term for term in terms if is_sunk_product(term) or is_sunk_sum(term)]:
-            first, *others = (term for term in terms if term not in moved)
-            sunk[position], outputs[position] = moved, sum(others, first)
-    stacked = dict.fromkeys(operand for terms in sunk.values() for term in terms for operand in term.inputs)
-    outputs += [operand for operand in stacked if operand not in slices + outputs[loop.carries :]]
-    results = replace(loop, body=Body(body.inputs, outputs, body.effects))(*operands)
-    stacks = dict(zip(outputs[loop.carries :], results[loop.carries :])) | dict(zip(slices, loop.split(operands)[2]))
-    for position, terms in sunk.items():
-        total = operands[loop.constants + position] if outputs[position] is carries[position] else results[position]
-        for term in terms:
-            parts = [stacks[operand] for operand in term.inputs]
-            if term.primitive is SUM:
-                total = total + reduce_sum(parts[0], (0, *shifted(term.params["axes"])))
-            else:
-                left, right, result = term.params["labels"]
-                total = total + contract(parts[0], parts[1], (-1, *left), (-1, *right), result)
-        results[position] = total
-    return results[: len(body.outputs)]

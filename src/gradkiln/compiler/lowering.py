@@ -21,7 +21,7 @@ from gradkiln.primitives.arithmetic import multiply
 from gradkiln.primitives.loops import Scan
 from gradkiln.primitives.movement import RESHAPE, SLICE, TRANSPOSE, Place
 from gradkiln.primitives.reductions import SUM
-from gradkiln.primitives.windows import named, windowed_strides
+from gradkiln.primitives.windows import named, overlap, windowed_strides
 
 
 def lower(body: Body, updates: Mapping[int, int], target: Target) -> Program:
@@ -242,7 +242,7 @@ def _windows(lowering: _Lowering, node: Node, view: View) -> View:
 def _overlap_add(lowering: _Lowering, node: Node, view: View) -> View:
     windows = named(node.params["windows"])
     result = lowering.temporary(node.shape, node.dtype, memory_order(view.strides[: node.ndim]))
-    overlaps = any(window.span > window.step for window in windows)
+    overlaps = overlap(windows)
     if overlaps or view.size != result.size:
         lowering.copy(constant_view(np.zeros((), node.dtype)), result)
     lowering.copy(

@@ -11,6 +11,7 @@ from gradkiln.array.operands import Scalar, eagerly
 from gradkiln.array.tensor import Tensor, assign, read, wrap
 from gradkiln.core.basics import cast, where, zeros
 from gradkiln.core.dtypes import float32, float64
+from gradkiln.core.formula import formula
 from gradkiln.core.node import Node, scalar
 from gradkiln.optim.groups import ParamGroup
 from gradkiln.optim.numbers import Number, as_node, number_in, raised, square_root
@@ -19,6 +20,7 @@ from gradkiln.primitives.arithmetic import absolute, maximum
 from gradkiln.primitives.transcendental import sqrt
 
 _SMALLEST_NORMAL = {dtype: scalar(np.finfo(dtype).smallest_normal, dtype) for dtype in (float32, float64)}
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def _count_step(state: State) -> Number:
@@ -39,10 +41,14 @@ def _moment(state: State, name: str, value: Node) -> Node:
     return node
 
 
-def _keep(state: State, name: str, moment: Node, *, signed: bool = True) -> Node:
-    """Store a moment. One that decays would become subnormal, which processors handle many times slower."""
+def _flushed(moment: Node, *, signed: bool = True) -> Node:
+    """A moment that decays would become subnormal, which processors handle many times slower."""
     size = absolute(moment) if signed else moment
-    moment = where(size < _SMALLEST_NORMAL[moment.dtype], as_node(0.0, moment.dtype), moment)
+    return where(size < _SMALLEST_NORMAL[moment.dtype], as_node(0.0, moment.dtype), moment)
+
+
+def _keep(state: State, name: str, moment: Node, *, signed: bool = True) -> Node:
+    moment = _flushed(moment, signed=signed)
     assign(state[name], moment)
     return moment
 
@@ -99,6 +105,16 @@ class SGD(Optimizer):
         assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))
 
 
+@formula
+def _adam_step(value: Node, slope: Node, mean: Node, square: Node, *others: Node) -> list[Node]:
+    """The new value and moments. AMSGrad has a third moment, the largest square so far."""
+    *largest, mean_kept, mean_added, square_kept, square_added, epsilon, size = others
+    mean = _flushed(mean * mean_kept + slope * mean_added)
+    square = _flushed(square * square_kept + slope * slope * square_added, signed=False)
+    moments = [mean, square, *[maximum(before, square) for before in largest]]
+    return [value - mean / (sqrt(moments[-1]) + epsilon) * size, *moments]
+
+
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient, unless it is decoupled as in `AdamW`."""
 
@@ -124,7 +140,7 @@ class Adam(Optimizer):
         super().__init__(params, {**settings, **switches, **engine})
 
     def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
-        return zero_state(parameter, "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+        return zero_state(parameter, *_ADAM_MOMENTS[: 2 + bool(group["amsgrad"])])
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
         value, rate, decay = read(parameter), number_in(group.rate), group["weight_decay"]
@@ -132,16 +148,16 @@ class Adam(Optimizer):
             value, decay = value * as_node(1 - rate * decay, value.dtype), 0
         slope = _slope(value, gradient, group, decay)
         first_beta, second_beta = group["betas"]
-        mean = _average(state, "exp_avg", slope, first_beta)
-        square = _average(state, "exp_avg_sq", slope * slope, second_beta, signed=False)
-        if group["amsgrad"]:
-            square = maximum(_moment(state, "max_exp_avg_sq", value), square)
-            assign(state["max_exp_avg_sq"], square)
         # Both bias corrections move into two scalars, which leaves one root and one division for each element.
         step = _count_step(state)
         root = square_root(1 - raised(second_beta, step))
-        size = as_node(rate * root / (1 - raised(first_beta, step)), value.dtype)
-        assign(parameter, value - mean / (sqrt(square) + as_node(root * group["eps"], value.dtype)) * size)
+        size = rate * root / (1 - raised(first_beta, step))
+        numbers = first_beta, 1 - first_beta, second_beta, 1 - second_beta, root * group["eps"], size
+        names = _ADAM_MOMENTS[: 2 + bool(group["amsgrad"])]
+        value, *moments = _adam_step(value, slope, *[_moment(state, name, value) for name in names], *numbers)
+        for name, moment in zip(names, moments):
+            assign(state[name], moment)
+        assign(parameter, value)
 
 
 class AdamW(Adam):

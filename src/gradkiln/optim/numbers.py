@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,8 @@ from gradkiln.array.operands import Scalar, node_of
 from gradkiln.array.tensor import assign, read, wrap
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.dtypes import DType, float64
-from gradkiln.core.node import Node, scalar, stop_gradient
+from gradkiln.core.formula import known_number
+from gradkiln.core.node import Node, stop_gradient
 from gradkiln.primitives.transcendental import power, sqrt
 
 Number = float | Node
@@ -23,12 +23,8 @@ def number_in(cell: Any) -> Number:
     return node if node.value is None else node.value.item()
 
 
-# Every parameter of an eager step needs the same few numbers.
-_constant = functools.lru_cache(maxsize=64)(scalar)
-
-
 def as_node(number: Number, dtype: DType = float64) -> Node:
-    return cast(number, dtype) if isinstance(number, Node) else _constant(number, dtype)
+    return cast(number, dtype) if isinstance(number, Node) else known_number(number, dtype)
 
 
 def single_number(function: str, value: Any) -> Node:

@@ -142,10 +142,17 @@ def _evaluate(left: np.ndarray, right: np.ndarray, labels: Labels) -> np.ndarray
         # Two plain matrices, for which looking up a plan would be a good part of the time.
         rows = left if first[0] in result else left.transpose()
         columns = right if second[1] in result else right.transpose()
-        if 1 < rows.shape[1] <= _LONG_SUM and (first[0] in result) != (first[1] in result):
-            product = np.matmul(rows, columns)
+        if rows.shape[1] <= _LONG_SUM and rows.size > 1 < columns.size and (first[0] in result) != (first[1] in result):
+            product = rows.dot(columns)  # It starts sooner than `matmul`, but takes a lone 0 times NaN to be 0.
             return product if result[0] in first else product.transpose()
     return _plan((left.shape, left.strides), (right.shape, right.strides), labels)(left, right)
+
+
+def as_right_operand(array: np.ndarray, labels: Labels) -> np.ndarray:
+    """A matrix with its summed axis outermost in memory. BLAS takes thrice as long over small ones turned round."""
+    if array.ndim != 2 or not all(array.strides):
+        return array
+    return np.asarray(array, order="F" if labels[1][0] in labels[2] else "C")
 
 
 def _vjp(node: Node, cotangent: Node, position: int) -> Node:

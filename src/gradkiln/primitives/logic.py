@@ -52,7 +52,11 @@ def _laid_out_like(model: np.ndarray, array: np.ndarray) -> np.ndarray:
 
 def _select(condition: np.ndarray, chosen: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
     """NumPy's `where` branches on each element, and mispredicts. Arithmetic on the bits is exact, and vectorises."""
-    if condition.size < _MANY or condition.dtype != bool_ or chosen.dtype != otherwise.dtype:
+    if condition.dtype != bool_ or chosen.dtype != otherwise.dtype:
+        return np.where(condition, chosen, otherwise)
+    if not chosen.ndim and condition.shape == otherwise.shape and not np.count_nonzero(condition):
+        return otherwise.copy("K")  # A guard that nothing trips.
+    if condition.size < _MANY:
         return np.where(condition, chosen, otherwise)
     first, second = (_laid_out_like(condition, choice.view(f"u{chosen.itemsize}")) for choice in (chosen, otherwise))
     if not second.ndim and not second:

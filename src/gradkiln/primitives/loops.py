@@ -27,12 +27,16 @@ from gradkiln.primitives.body_rules import (
     spread,
     tangents_of,
 )
+from gradkiln.primitives.contraction import CONTRACT, as_right_operand
+from gradkiln.primitives.loop_sums import sink_products
 from gradkiln.primitives.movement import SLICE, move_axis
 
 Item = TypeVar("Item")
 
 _KEPT_ELEMENTS = 1 << 24
 """The most that an eager loop stacks for a derivative which may never be taken."""
+_WORTH_A_COPY = 8
+"""From this many steps, an eager loop copies its weights into the layout that multiplies fastest."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,12 @@ def _infer_scan(*operands: Node, **params: Any) -> list[Type]:
 def _evaluate_scan(*arrays: np.ndarray, **params: Any) -> list[np.ndarray]:
     loop = Scan.of(**params)
     constants, carries, sequences = loop.split(arrays)
+    if loop.length >= _WORTH_A_COPY:
+        products = {step.inputs[1]: step.params["labels"] for step in loop.body.steps if step.primitive is CONTRACT}
+        constants = [
+            as_right_operand(array, products[node]) if node in products else array
+            for node, array in zip(loop.body.inputs, constants)
+        ]
     stacks = [np.empty((loop.length, *shape), dtype) for shape, dtype in loop.body.output_types[loop.carries :]]
     for step in reversed(range(loop.length)) if loop.reverse else range(loop.length):
         outputs = loop.body.interpret(constants + carries + [sequence[step] for sequence in sequences])
@@ -236,7 +246,9 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
     )
     last = [or_zeros(seed, *carry.type) for seed, carry in pick(zip(cotangents, carries), carry_moves)]
     seeds: list[Any] = pick(cotangents[loop.carries :], slice_seeded)
-    results = backward(*constant_values, *[zeros(*total.type) for total in totals], *last, *sequences, *stacks, *seeds)
+    operands = [*constant_values, *[zeros(*total.type) for total in totals], *last, *sequences, *stacks, *seeds]
+    # The compiler sinks them by itself, once it has simplified the body.
+    results = backward(*operands) if node.value is None or loop.length < 2 else sink_products(backward, operands)
     return spread(results, constant_moves + carry_moves + slice_moves)
 
 

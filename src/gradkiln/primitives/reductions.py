@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
 from gradkiln.core.dim import has_dims
-from gradkiln.core.dtypes import float32, int32, int64
+from gradkiln.core.dtypes import float32, int32, int64, uint8
 from gradkiln.core.node import Node, Type, apply, stop_gradient
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.shapes import kept_shape, without
@@ -20,6 +20,7 @@ from gradkiln.primitives.movement import iota, size_value
 
 Axes = tuple[int, ...]
 
+_SHORT = 16
 _PLAIN_SUM = 256
 _BLOCK = 1 << 16
 
@@ -88,6 +89,8 @@ def _positions(x: Node, axes: Axes) -> tuple[Node, Node]:
     shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     count = math.prod(shape)
     dtype = int64 if has_dims(count) or count >= 2**31 else int32
+    if x.value is not None and count < 2**8:  # NumPy's time goes by the byte.
+        dtype = uint8
     return reshape(iota(count, dtype), shape), size_value(count, dtype)
 
 
@@ -97,7 +100,7 @@ def _candidates(x: Node, extreme: Node, axes: Axes) -> Node:
 
 def first_position(x: Node, extreme: Node, axes: Axes) -> Node:
     """The flat position over `axes` at which `x` first equals its maximum or minimum `extreme`."""
-    return reduce_min(_candidates(x, extreme, axes), axes)
+    return cast(reduce_min(_candidates(x, extreme, axes), axes), int64)
 
 
 def _weigh(node: Node, change: Node) -> Node:
@@ -110,6 +113,18 @@ def _weigh(node: Node, change: Node) -> Node:
         return where(equal(positions, restore_axes(reduce_min(candidates, axes), x, axes)), change, 0)
     attained = _attains(x, extreme, axes)
     return where(attained, change / restore_axes(reduce_sum(cast(attained, x.dtype), axes), x, axes), 0)
+
+
+def _evaluate_extreme(function: np.ufunc, x: np.ndarray, axes: Axes) -> np.ndarray:
+    """NumPy reduces short axes, such as a pool's windows, several times slower than it compares their slices."""
+    if x.size < _BLOCK or not 1 < math.prod(x.shape[axis] for axis in axes) <= _SHORT:
+        return function.reduce(x, axes)
+    moved = np.moveaxis(x, axes, range(len(axes)))
+    first, second, *others = (moved[index] for index in np.ndindex(moved.shape[: len(axes)]))
+    extreme = function(first, second)
+    for other in others:
+        function(extreme, other, out=extreme)
+    return extreme
 
 
 def _define_extreme(name: str, function: np.ufunc) -> Primitive:
@@ -125,7 +140,7 @@ def _define_extreme(name: str, function: np.ufunc) -> Primitive:
     primitive = Primitive(
         name,
         infer,
-        lambda x, axes, first=False: function.reduce(x, axes),
+        lambda x, axes, first=False: _evaluate_extreme(function, x, axes),
         vjp=lambda node, cotangent, position: _weigh(
             node, restore_axes(cotangent, node.inputs[0], node.params["axes"])
         ),

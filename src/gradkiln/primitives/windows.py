@@ -34,6 +34,10 @@ def named(windows: Sequence[Sequence[int]]) -> list[Window]:
     return [Window(*window) for window in windows]
 
 
+def overlap(windows: Sequence[Window]) -> bool:
+    return any(window.span > window.step for window in windows)
+
+
 def take_windows(x: Node, windows: Sequence[Window]) -> Node:
     """A view in which each window's axis counts positions, with one more axis per window at the end."""
     return apply(WINDOWS, (x,), {"windows": _plain(windows)})
@@ -93,6 +97,9 @@ def _evaluate_overlap_add(x: np.ndarray, windows: Any, shape: Shape) -> np.ndarr
     corner: Any = (..., *[0] * len(windows))
     total = np.zeros_like(x[corner], shape=shape)
     target = _view(total, named(windows), writeable=True)
+    if not overlap(named(windows)):
+        target[...] = x
+        return total
     for offset in itertools.product(*[range(window.size) for window in named(windows)]):
         index: Any = (..., *offset)
         target[index] += x[index]

@@ -1,0 +1,43 @@
+"""Elementwise functions that run on NumPy without making a node for each step, where no step is needed afterwards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.core.basics import cast
+from gradkiln.core.body import Body, trace_body
+from gradkiln.core.context import context, pristine
+from gradkiln.core.dtypes import DType
+from gradkiln.core.node import Node, constant, scalar
+
+Formula = Callable[..., Sequence[Node]]
+
+known_number = functools.lru_cache(maxsize=64)(scalar)
+"""Every parameter of an eager step needs the same few numbers."""
+
+
+def formula(function: Formula) -> Formula:
+    """Speed up a function that applies the same elementwise operations to its operands, whatever their shapes.
+
+    The first operand is a node. The others are converted to its type, and may be Python floats.
+    """
+
+    @functools.cache
+    def traced(count: int, dtype: DType) -> Body:
+        with pristine():
+            return trace_body([((), dtype)] * count, function)
+
+    @functools.wraps(function)
+    def call(*operands: Any) -> Sequence[Node]:
+        dtype = operands[0].dtype
+        nodes = [cast(each, dtype) if type(each) is Node else known_number(each, dtype) for each in operands]
+        arrays = [node.value for node in nodes if type(node.value) is np.ndarray]
+        if len(arrays) < len(nodes) or context.recording or context.observer is not None:
+            return function(*nodes)
+        return list(map(constant, traced(len(nodes), dtype).evaluate(arrays)))
+
+    return call
