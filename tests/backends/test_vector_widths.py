@@ -34,6 +34,19 @@ def test_reductions_of_rows(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(32, 16), (2, 37, 53), (19, 256)])
+def test_a_row_is_reduced_to_the_same_bits_alone_and_among_others(target, dtype, shape):
+    """Threads divide the rows, so results would otherwise depend on how many there are."""
+    generator = np.random.default_rng(0)
+    x, zeros = generator.normal(size=shape).astype(dtype), generator.choice([0.0, -0.0], shape).astype(dtype)
+    function = gk.jit(lambda x, zeros: gk.stack([x.sum(axis=-1), gk.max(x, axis=-1), gk.min(zeros, axis=-1)], axis=-1))
+    together = function(x, zeros).numpy().reshape(-1, 3)
+    alone = [function(*rows).numpy() for rows in zip(x.reshape(-1, shape[-1]), zeros.reshape(-1, shape[-1]))]
+    assert together.tobytes() == np.array(alone).tobytes()
+    np.testing.assert_allclose(together[:, :2].T, [x.sum(axis=-1).ravel(), x.max(axis=-1).ravel()], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products(target, dtype):
     left, rights = whole_numbers(5, 19, dtype=dtype), [whole_numbers(19, length, dtype=dtype) for length in LENGTHS]
     function = gk.jit(lambda left, rights: [left @ right + 1 for right in rights])

@@ -119,6 +119,28 @@ def test_a_global_of_what_the_function_calls_is_guarded(way, monkeypatch):
     assert compiled(np.ones(()), *extra).item() == 3
 
 
+def test_a_warm_function_fails_as_python_does_without_an_argument_or_a_variable(monkeypatch):
+    factor = 3.0
+    monkeypatch.setitem(globals(), "SHIFT", 1.0)
+    function, x = gk.jit(lambda x, y: x * factor + y + SHIFT), gk.ones(2)  # noqa: F821
+
+    def warm():
+        assert [function(x, x).tolist() for _ in range(3)] == [[5, 5]] * 3
+
+    warm()
+    with pytest.raises(TypeError, match="missing 1 required"):
+        function(x)
+    with pytest.raises(TypeError, match="but 3 were given"):
+        function(x, x, x)
+    with monkeypatch.context() as patch, pytest.raises(NameError, match="SHIFT"):
+        patch.delitem(globals(), "SHIFT")
+        function(x, x)
+    warm()
+    del factor
+    with pytest.raises(NameError, match="factor"):
+        function(x, x)
+
+
 def test_an_attribute_updated_in_place_stays_the_same_tensor():
     module = Counting()
     held, compiled = module.count, gk.jit(module)

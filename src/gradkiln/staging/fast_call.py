@@ -125,14 +125,14 @@ class _Writer:
             if isinstance(variable.home, dict) and variable.value is ABSENT:
                 self.checks.append(f"{name(variable.name)} not in {name(variable.home)}")
             elif isinstance(variable.home, dict):
-                self.checks.append(f"{name(variable.home)}.get({name(variable.name)}) is {name(variable.value)}")
+                self.checks.append(f"{name(variable.home)}[{name(variable.name)}] is {name(variable.value)}")
             elif variable.value is ABSENT:
                 self.checks.append(f"{name(variable.get)}() is {name(ABSENT)}")
             else:
                 self.checks.append(f"{name(variable.home)}.cell_contents is {name(variable.value)}")
         if executable.calls_host:
             self.checks.append("not executable.is_running")
-        count = len(self.arguments.leaves)
+        given = [f"a{position}" for position in range(len(self.arguments.leaves))]
         results = [f"r{index}" for index in range(len(executable.result_types))]
         after = []
         if specialization.differentiable:
@@ -144,29 +144,33 @@ class _Writer:
             returned = f"{name(trace.returned.fill)}([{', '.join(results)}])"
         locks = [turn.lock for turn in sorted(specialization.turns, key=lambda turn: turn.rank)]
         arrays = "".join(f"{array}, " for array in self.arrays.values())
+        mode = [
+            "not others and not keywords and (mode := context.__dict__)['scope'] is None",
+            f"mode['recording'] == {context.recording} and mode['observer'] is {name(context.observer)}",
+        ]
         lines = [
-            "def entry(*arguments, **keywords):",
-            f" if len(arguments) == {count} and not keywords and (mode := context.__dict__)['scope'] is None"
-            f" and mode['recording'] == {context.recording} and mode['observer'] is {name(context.observer)}:",
-            f"  [{', '.join(f'a{position}' for position in range(count))}] = arguments",
-            f"  if {' and '.join(self.checks) or 'True'}:",
-            "   try:",  # Half the cost of `with`.
-            *[f"    {name(lock.acquire)}()" for lock in locks],
-            f"    if EPOCH[0] == {name(specialization.epoch)}[0]:",
-            *[f"     {line}" for line in self.before],
-            f"     if status := call({arrays}):",
-            f"      if status == {SCATTERED}: status = call(*map(contiguous, [{arrays}]))",
-            "      if status: executable.raise_failure(status)",
-            *[f"     {line}" for line in after],
-            f"     return {returned}",
-            "   finally:",  # Ctrl-C may have come before a lock was taken, or may come between two releases.
-            *[f"    {line}" for line in self._releases(locks)],
-            " return otherwise(*arguments, **keywords)",
+            f"def entry({''.join(f'{each}=ABSENT, ' for each in given)}{'/, ' * bool(given)}*others, **keywords):",
+            " try:",
+            f"  if not ({' and '.join(mode + self.checks)}): raise KeyError",
+            " except (KeyError, ValueError): pass",  # Or a variable has been deleted.
+            " else:",
+            "  try:",  # Half the cost of `with`.
+            *[f"   {name(lock.acquire)}()" for lock in locks],
+            f"   if EPOCH[0] == {name(specialization.epoch)}[0]:",
+            *[f"    {line}" for line in self.before],
+            f"    if status := call({arrays}):",
+            f"     if status == {SCATTERED}: status = call(*map(contiguous, [{arrays}]))",
+            "     if status: executable.raise_failure(status)",
+            *[f"    {line}" for line in after],
+            f"    return {returned}",
+            "  finally:",  # Ctrl-C may have come before a lock was taken, or may come between two releases.
+            *[f"   {line}" for line in self._releases(locks)],
+            f" return otherwise(*[each for each in [{', '.join(given)}] if each is not ABSENT], *others, **keywords)",
         ]
         self.names.update(context=context, EPOCH=EPOCH, Tensor=Tensor, constant=constant, references=sys.getrefcount)
         self.names.update(
             new=object.__new__, empty=executable.empty, contiguous=executable.contiguous, otherwise=otherwise
         )
-        self.names.update(executable=executable, call=executable.caller(list(self.arrays)))
+        self.names.update(ABSENT=ABSENT, executable=executable, call=executable.caller(list(self.arrays)))
         exec(compile("\n".join(lines), f"{__file__} (written for one signature)", "exec"), self.names)
         return self.names["entry"]

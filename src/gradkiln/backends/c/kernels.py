@@ -22,6 +22,8 @@ from gradkiln.compiler.target import Target
 
 _ROW = 256
 """Elements of a row that a reduction keeps on the stack at a time."""
+_MODES = {"sum": 0, "max": 1, "min": -1}
+"""As the routines in include/typed/ number them."""
 
 
 def index_type(kernel: Kernel) -> str:
@@ -117,43 +119,83 @@ def _reduce_columns(kernel: Kernel, pointer: Pointer) -> list[str]:
     return nest(kernel, _axes(kernel, outer, False), _chunks(kernel, kernel.sizes[-1], chunk))
 
 
+def _fills_vectors(kernel: Kernel, count: int, target: Target) -> bool:
+    dtypes = [store.value.dtype for _, store in _reductions(kernel)]
+    return all(dtype.kind == "f" and count >= vector_for(count, dtype, target)[1] for dtype in dtypes)
+
+
+def _row_values(kernel: Kernel, pointer: Pointer, count: int) -> tuple[list[str], list[str]]:
+    """Lines that evaluate `count` points of a row from `first` on, and where each reduction then finds its terms."""
+    point, start = (Point(kernel, pointer, [*positions(kernel)[:-1], last]) for last in ("(first + j)", "first"))
+    totals, access = _reductions(kernel), kernel.expressions[0].access
+    only_loads = len(kernel.expressions) == len(kernel.stores) == 1
+    if only_loads and access is not None and access.strides[-1] == 1 and access.buffer.kind != "iota":
+        return [], [f"&{start.element(access)}"]
+    rows = [f"{name}_row" for name, _ in totals]
+    lines = [f"{TYPES[store.value.dtype]} {name}_row[{count}];" for name, store in totals]
+    kept = [f"{name}_row[j] = {point.names[store.value]};" for name, store in totals]
+    return lines + _over_chunk(count, point.lines() + kept), rows
+
+
 def _reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
     """The innermost axis is reduced. No compiler may reorder a float sum, so rows go to routines that do."""
     point = Point(kernel, pointer, [*positions(kernel)[:-1], "(first + j)"])
-    start = Point(kernel, pointer, [*positions(kernel)[:-1], "first"])
-    totals = _reductions(kernel)
-    single = kernel.sizes[-1] <= _ROW and sum(kernel.reduced) == 1
+    totals, width = _reductions(kernel), kernel.sizes[-1]
+    single = width <= _ROW and sum(kernel.reduced) == 1
+    vectors = {vector_for(width, store.value.dtype, target) for _, store in totals}
+    if single and len(kernel.sizes) > 1 and len(vectors) == 1 and _fills_vectors(kernel, width, target):
+        kind, lanes = vectors.pop()
+        if kernel.sizes[-2] >= lanes:
+            return _reduce_rows_together(kernel, pointer, kind, lanes)
 
     def chunk(count: int) -> list[str]:
-        vectors = {store.value.dtype: vector_for(count, store.value.dtype, target) for _, store in totals}
-        if any(dtype.kind != "f" or count < lanes for dtype, (_, lanes) in vectors.items()):
+        if not _fills_vectors(kernel, count, target):
             return braces(f"for (int j = 0; j < {count}; j++)", point.lines() + _steps(kernel, point))
-        before, inside, after = [], [], []
-        for name, store in totals:
-            value, row = store.value, f"{name}_row"
-            in_memory = value.access is not None and not value.operands and value.access.strides[-1] == 1
-            if (
-                len(kernel.expressions) == 1
-                and len(totals) == len(kernel.stores)
-                and in_memory
-                and value.access is not None
-                and value.access.buffer.kind != "iota"
-            ):
-                row = f"&{start.element(value.access)}"
-            else:
-                before.append(f"{TYPES[value.dtype]} {row}[{count}];")
-                inside.append(f"{row}[j] = {point.names[value]};")
-            routine, sign = (
-                ("sum", "") if store.mode == "sum" else ("extreme", ", 1" if store.mode == "max" else ", -1")
+        lines, rows = _row_values(kernel, pointer, count)
+        for (name, store), row in zip(totals, rows):
+            dtype, mode, part = store.value.dtype, _MODES[store.mode], f"{name}_part"
+            kind, lanes = vector_for(count, dtype, target)
+            spread, folded = (
+                f"gk_row_to_lanes_{kind}({row}, {count}, {mode}, &lanes)",
+                f"gk_fold_{kind}(&lanes, {mode})",
             )
-            part = f"gk_row_{routine}_{vectors[value.dtype][0]}({row}, {count}{sign})"
-            after.append(f"const {TYPES[value.dtype]} {name}_part = {part};")
-            after.append(
-                f"{name} = {f'{name}_part' if single else combine(store.mode, name, f'{name}_part', value.dtype)};"
-            )
-        return before + (_over_chunk(count, point.lines() + inside) if inside else []) + after
+            rest = _has_rest(store, count, lanes)
+            steps = [f"{TYPES[dtype]} {part} = {spread};", f"{part} = {folded}{f' + {part}' * rest};"]
+            joined = part if single else combine(store.mode, name, part, dtype)
+            lines += braces("", [f"gk_vector_{kind} lanes;", *steps, f"{name} = {joined};"])
+        return lines
 
-    return _around_totals(kernel, point, _summing_nest(kernel, _chunks(kernel, kernel.sizes[-1], chunk)))
+    return _around_totals(kernel, point, _summing_nest(kernel, _chunks(kernel, width, chunk)))
+
+
+def _has_rest(store: Store, count: int, lanes: int) -> bool:
+    return store.mode == "sum" and count % lanes > 0
+
+
+def _reduce_rows_together(kernel: Kernel, pointer: Pointer, kind: str, lanes: int) -> list[str]:
+    """A short row's time would go on folding its vector's lanes, so as many rows as lanes are folded at once."""
+    point, totals, index = Point(kernel, pointer, positions(kernel)), _reductions(kernel), index_type(kernel)
+    *outer, height, width = kernel.sizes
+    spread, rows = _row_values(kernel, pointer, width)
+    declared, folds, stores = [], [], []
+    for (name, store), row in zip(totals, rows):
+        mode, rest = _MODES[store.mode], _has_rest(store, width, lanes)
+        # The rows that a last, short group lacks are folded too.
+        declared.append(f"gk_vector_{kind} {name}_lanes[{lanes}]{' = {GK_ZERO}' * (height % lanes > 0)};")
+        declared.append(f"gk_{kind} {name}[{lanes}]{f', {name}_rest[{lanes}]' * rest};")
+        spread.append(f"{f'{name}_rest[r] = ' * rest}gk_row_to_lanes_{kind}({row}, {width}, {mode}, {name}_lanes + r);")
+        folds.append(f"gk_fold_square_{kind}({name}_lanes, {mode}, {name});")
+        stores.append(f"{point.element(store.access)} = {name}[r]{f' + {name}_rest[r]' * rest};")
+    count = f"{height} - group < {lanes} ? (int)({height} - group) : {lanes}" if height % lanes else lanes
+    place = f"const {index} i{len(outer)} = group + r"
+    body = [
+        f"const int count = {count};",
+        *braces("for (int r = 0; r < count; r++)", [f"{place}, first = 0;", *spread]),
+        *folds,
+        *braces("for (int r = 0; r < count; r++)", [f"{place};", *stores]),
+    ]
+    groups = braces(f"for ({index} group = 0; group < {height}; group += {lanes})", body)
+    return declared + nest(kernel, range(len(outer)), groups)
 
 
 def _transposition(kernel: Kernel, pointer: Pointer, reading: int, writing: int) -> list[str]:

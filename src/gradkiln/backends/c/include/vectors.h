@@ -7,7 +7,7 @@
 #define GK_DECLARE(t, element, bytes) typedef element gk_##t, gk_vector_##t __attribute__((vector_size(bytes))); \
     typedef element gk_loose_##t __attribute__((vector_size(bytes), aligned(4), may_alias))
 #define GK_ZERO {0}
-#define GK_LOAD(t, v, p) (v = *(const gk_loose_##t *)(p))
+#define GK_LOAD(t, v, p) ((v) = *(const gk_loose_##t *)(p))
 #define GK_STORE(t, p, v) (*(gk_loose_##t *)(p) = v)
 #define GK_ADD_FROM(t, v, p) (v += *(const gk_loose_##t *)(p))
 #define GK_SPLAT(t, x) ((x) - (gk_vector_##t){0})
@@ -57,8 +57,8 @@
 #define GK_ZERO {{0}}
 #define GK_HOLD(v) (void)0
 #define GK_EACH_LANE(t, statement) do { for (int l = 0; l < GK_LANES(t); l++) statement; } while (0)
-#define GK_LOAD(t, v, p) GK_EACH_LANE(t, v.lane[l] = (p)[l])
-#define GK_STORE(t, p, v) GK_EACH_LANE(t, (p)[l] = v.lane[l])
+#define GK_LOAD(t, v, p) GK_EACH_LANE(t, (v).lane[l] = (p)[l])
+#define GK_STORE(t, p, v) GK_EACH_LANE(t, (p)[l] = (v).lane[l])
 #define GK_ADD_FROM(t, v, p) GK_EACH_LANE(t, v.lane[l] += (p)[l])
 #define GK_MULTIPLY_ADD(t, sum, x, v) GK_EACH_LANE(t, sum.lane[l] += (x) * v.lane[l])
 #endif
@@ -72,27 +72,26 @@ GK_DECLARE(half_f64, double, 32);
 
 #if GK_VECTORS && GK_VECTOR_BYTES >= 16 && (defined(__clang__) || __GNUC__ >= 12)
 #define GK_SHUFFLES 1
-/* The lanes from `first` on, each changing places with the one that is `d` away. */
-#define GK_SWAP_2(first, d) (first) ^ (d), (first + 1) ^ (d)
-#define GK_SWAP_4(first, d) GK_SWAP_2(first, d), GK_SWAP_2(first + 2, d)
-#define GK_SWAP_8(first, d) GK_SWAP_4(first, d), GK_SWAP_4(first + 4, d)
+/* The lanes of `a` and of `b` whose number has the bit `d` as `set`, taking turns in runs of `d`. */
+#define GK_LANES_WITH(t, a, b, d, set) __builtin_shufflevector(a, b, GK_PICK_##t(0, GK_LANES(t), d % GK_LANES(t), set))
+#define GK_PICK_1(l, n, d, set) ((l) & ~(d)) + (set) * (d) + ((l) & (d) ? (n) : 0)
+#define GK_PICK_2(l, n, d, set) GK_PICK_1(l, n, d, set), GK_PICK_1(l + 1, n, d, set)
+#define GK_PICK_4(l, n, d, set) GK_PICK_2(l, n, d, set), GK_PICK_2(l + 2, n, d, set)
+#define GK_PICK_8(l, n, d, set) GK_PICK_4(l, n, d, set), GK_PICK_4(l + 4, n, d, set)
 #if GK_VECTOR_BYTES == 64
-#define GK_SWAP_f32(first, d) GK_SWAP_8(first, d), GK_SWAP_8(first + 8, d)
-#define GK_SWAP_f64 GK_SWAP_8
-#define GK_SWAP_half_f32 GK_SWAP_8
-#define GK_SWAP_half_f64 GK_SWAP_4
+#define GK_PICK_f32(l, n, d, set) GK_PICK_8(l, n, d, set), GK_PICK_8(l + 8, n, d, set)
+#define GK_PICK_f64 GK_PICK_8
+#define GK_PICK_half_f32 GK_PICK_8
+#define GK_PICK_half_f64 GK_PICK_4
 #elif GK_VECTOR_BYTES == 32
-#define GK_SWAP_f32 GK_SWAP_8
-#define GK_SWAP_f64 GK_SWAP_4
+#define GK_PICK_f32 GK_PICK_8
+#define GK_PICK_f64 GK_PICK_4
 #else
-#define GK_SWAP_f32 GK_SWAP_4
-#define GK_SWAP_f64 GK_SWAP_2
+#define GK_PICK_f32 GK_PICK_4
+#define GK_PICK_f64 GK_PICK_2
 #endif
-/* Gathers all lanes of `v` into each. `join` combines `other` into `v`. */
-#define GK_FOLD_AT(d, t, v, other, join) \
-    if (d < GK_LANES(t)) other = __builtin_shufflevector(v, v, GK_SWAP_##t(0, d % GK_LANES(t))), join
-#define GK_FOLD(t, v, other, join) GK_FOLD_AT(8, t, v, other, join); GK_FOLD_AT(4, t, v, other, join); \
-    GK_FOLD_AT(2, t, v, other, join); GK_FOLD_AT(1, t, v, other, join)
+#define GK_EACH_HALVING(t, step) \
+    if (8 < GK_LANES(t)) { step(8); } if (4 < GK_LANES(t)) { step(4); } if (2 < GK_LANES(t)) { step(2); } step(1)
 #else
 #define GK_SHUFFLES 0
 #endif
