@@ -56,6 +56,25 @@ def test_products(target, dtype):
     assert len(tiled) == sum(length >= 8 for length in LENGTHS)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_ragged_end_of_a_row_is_updated_in_place_once(target, dtype):
+    lengths = [3, 6, 7, 11, 15, 18, 24, 29, 47]
+    left, rights = whole_numbers(5, 19, dtype=dtype), [whole_numbers(19, length, dtype=dtype) for length in lengths]
+    after_products, plain = ([gk.tensor(right[:5]) for right in rights] for _ in range(2))
+
+    @gk.jit
+    def update(left, rights):
+        for first, second, right in zip(after_products, plain, rights):
+            first += 2 * (left @ right)
+            second *= right[0] + left[:, :1]
+        return [(second - 1).sum(axis=1) for second in plain]
+
+    for right, first, second, total in zip(rights, after_products, plain, update(left, rights)):
+        np.testing.assert_array_equal(first, right[:5] + 2 * (left @ right))
+        np.testing.assert_array_equal(second, right[:5] * (right[0] + left[:, :1]))
+        np.testing.assert_array_equal(total, (second.numpy() - 1).sum(axis=1))
+
+
 def test_transposed_copies_of_every_type(target):
     kinds = ["bool", "int8", "uint16", "int32", "uint32", "int64", "float32", "float64"]
     arrays = [whole_numbers(19, 37, dtype=kind) for kind in kinds]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradkiln.backends.c.kernels import index_type, nest, positions
+from gradkiln.backends.c.loops import along_row, index_type, nest, positions
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, vector_for
 from gradkiln.compiler.program import Access, Product
 from gradkiln.compiler.target import ALIGNMENT, Target
@@ -31,7 +31,7 @@ class ProductWriter:
     def __init__(self, product: Product, pointer: Pointer, define: Define, target: Target) -> None:
         assert product.tiling is not None
         self.product, self.tiling, self.pointer, self.define = product, product.tiling, pointer, define
-        dtype = product.left.buffer.dtype
+        self.target, dtype = target, product.left.buffer.dtype
         self.index, self.itemsize = index_type(product), dtype.itemsize
         self.rows, self.columns = product.sizes[-2:]
         self.type, (self.suffix, self.lanes) = TYPES[dtype], vector_for(self.columns, dtype, target)
@@ -90,10 +90,12 @@ class ProductWriter:
             lines = braces(f"for ({self.index} term = 0; term < {size}; term += {step})", [terms, *lines])
         if self.direct:
             return lines
-        place = [*positions(product)[:-2], "(row + r)", "(column + c)"]
-        point = Point(product, self.pointer, place, f"scratch[r*{self.sum_stride} + c]")
-        inner = braces(f"GK_INDEPENDENT for (int c = 0; c < {sum(widths)}; c++)", point.lines())
-        return lines + braces("for (int r = 0; r < rows; r++)", inner)
+
+        def point_at(place: str) -> Point:
+            places = [*positions(product)[:-2], "(row + r)", f"(column + {place})"]
+            return Point(product, self.pointer, places, f"scratch[r*{self.sum_stride} + {place}]")
+
+        return lines + braces("for (int r = 0; r < rows; r++)", along_row(product, sum(widths), self.target, point_at))
 
     def _panel(self, width: int) -> list[str]:
         product, outer = self.product, self.product.depth[0]

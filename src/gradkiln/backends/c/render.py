@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradkiln.backends.c.headers import definitions_for, header
-from gradkiln.backends.c.kernels import kernel_loops, plain_loops
+from gradkiln.backends.c.kernels import kernel_loops
 from gradkiln.backends.c.products import ProductWriter
+from gradkiln.backends.c.reductions import plain_loops
 from gradkiln.backends.c.syntax import TYPES, affine, braces, literal, suffix
 from gradkiln.compiler.program import (
     Access,

@@ -144,11 +144,11 @@ class Point:
         exact = expression.dtype.kind == "f" and expression.operation is not CAST
         return [f"const {kind} {name} = {value if exact else f'({kind})({value})'};"]
 
-    def lines(self) -> list[str]:
+    def lines(self, without: Sequence[object] = ()) -> list[str]:
         """The expressions, and the stores that are not reductions."""
         lines = [line for expression in self.kernel.expressions for line in self._definition(expression)]
         for store in self.kernel.stores:
-            if not store.reduces:
+            if not store.reduces and store not in without:
                 place, value = self.element(store.access, store.indices, store.scales), self.names[store.value]
                 lines.append(
                     f"{place} = {value if store.mode == 'set' else combine('add', place, value, store.value.dtype)};"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradkiln.backends.c.kernels import index_type, nest, positions
+from gradkiln.backends.c.loops import index_type, nest, positions
 from gradkiln.backends.c.syntax import Point, Pointer, braces, combine, neutral, value_type
 from gradkiln.compiler.program import Kernel, Store
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradkiln.backends.c.kernels import index_type, positions
+from gradkiln.backends.c.loops import index_type, positions
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, suffix
 from gradkiln.backends.cuda.kernels import THREADS, Code, ceiling, count_of, digits, each_block, locate
 from gradkiln.compiler.program import Access, Product, Statement
