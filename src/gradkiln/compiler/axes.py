@@ -58,6 +58,11 @@ def normalize(kernel: Kernel) -> None:
                 joined[-1] = (inner, size * kernel.sizes[axis], 1)
                 continue
         joined.append((axis, kernel.sizes[axis], 1))
+    if len(joined) > 2 and not kernel.ordered:
+        (_, length, _), (axis, _, _) = joined[:2]
+        # Adding to a row that overlaps the one just stored would wait for that store, so another goes in between.
+        if any(store.mode == "add" and abs(store.access.strides[axis]) < length for store in kernel.stores):
+            joined[1:3] = joined[2], joined[1]
     remap(kernel, joined[::-1])
 
 
@@ -99,4 +104,6 @@ def transposed_axes(kernel: Kernel) -> tuple[int, int] | None:
     ):
         return None
     reading, writing = source.strides.index(1), store.access.strides.index(1)
-    return (reading, writing) if reading != writing and min(kernel.sizes[reading], kernel.sizes[writing]) >= 4 else None
+    if source.strides[writing] == 1:  # Windows are contiguous along two axes.
+        return None
+    return (reading, writing) if min(kernel.sizes[reading], kernel.sizes[writing]) >= 4 else None

@@ -18,10 +18,11 @@ from gradkiln.core.dtypes import bool_
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, without
 from gradkiln.primitives.arithmetic import multiply
+from gradkiln.primitives.contraction import CONTRACT
 from gradkiln.primitives.loops import Scan
 from gradkiln.primitives.movement import RESHAPE, SLICE, TRANSPOSE, Place
 from gradkiln.primitives.reductions import SUM
-from gradkiln.primitives.windows import named, overlap, windowed_strides
+from gradkiln.primitives.windows import OVERLAP_ADD, named, overlap, windowed_strides
 
 
 def lower(body: Body, updates: Mapping[int, int], target: Target) -> Program:
@@ -94,6 +95,11 @@ class _Lowering(Builder):
                     pending.append((user, tuple(axes[axis] for axis in user.params["order"])))
                 elif user.primitive is SUM and sum(size > 1 for size in user.shape) > 1:
                     pending.append((user, without(axes, user.params["axes"])))
+                elif user.primitive is OVERLAP_ADD and node.primitive is CONTRACT:
+                    # The channels, which with a window's last axis make one long row.
+                    sliding = {window.axis for window in named(user.params["windows"])}
+                    others = [axis for axis in range(1, user.ndim) if axis not in sliding and user.shape[axis] > 1]
+                    return axes[others[-1]] if others else None
                 elif user.primitive is SLICE:
                     pending.append((user, axes))
                 elif user.primitive is RESHAPE and [size for size in user.shape if size > 1] == [

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.compiler.target import NARROW
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.body import Body, map_bodies, reapply, rewrite, trace_body
 from gradkiln.core.node import Node, has_effects, scalar
@@ -151,7 +152,10 @@ def _slice(node: Node, x: Node) -> Node | None:
 
 
 def _overlap_add(node: Node, x: Node) -> Node | None:
-    """Spreading a product over unit-step windows is a product with windows: a convolution's input gradient."""
+    """Spreading a product over unit-step windows is a product with windows: a convolution's input gradient.
+
+    With too few channels to fill a vector, that product would have to copy its windows.
+    """
     windows = named(node.params["windows"])
     if not _made_by(x, CONTRACT) or any(window.step != 1 for window in windows):
         return None
@@ -160,7 +164,8 @@ def _overlap_add(node: Node, x: Node) -> Node | None:
     offsets = result[node.ndim :]
     for side in (0, 1):
         signal, kernel, own, other = x.inputs[side], x.inputs[1 - side], groups[side], groups[1 - side]
-        if set(positions).isdisjoint(other) and set(offsets).isdisjoint(own):
+        channels = math.prod(size for label, size in zip(result[: node.ndim], x.shape) if label not in own)
+        if set(positions).isdisjoint(other) and set(offsets).isdisjoint(own) and channels >= NARROW:
             moved = [window._replace(axis=own.index(label)) for window, label in zip(windows, positions)]
             margins = {window.axis: window.span - 1 for window in moved}
             padded = pad(signal, [(margins.get(axis, 0),) * 2 for axis in range(signal.ndim)], scalar(0, x.dtype))

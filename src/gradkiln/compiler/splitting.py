@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 from gradkiln.compiler.simplify import transform
+from gradkiln.compiler.target import NARROW
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.body import Body, reapply
 from gradkiln.core.node import Node
@@ -25,8 +26,6 @@ from gradkiln.primitives.reductions import MAX, MIN, SUM, reduce_sum
 _COMBINE = {SUM: arithmetic.add, MAX: arithmetic.maximum, MIN: arithmetic.minimum}
 _UNROLLED = 4
 _LONGEST_PRODUCT = 1 << 14
-NARROW = 8
-"""A product needs one side at least this wide to be worth a register tile."""
 
 
 def split_reductions(body: Body) -> Body:

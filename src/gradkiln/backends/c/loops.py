@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from gradkiln.backends.c.syntax import TYPES, Point, braces
-from gradkiln.compiler.program import Expression, Kernel
+from gradkiln.compiler.program import Expression, Kernel, Store
 from gradkiln.compiler.target import Target
 
 _NARROWEST_BYTES = 16
@@ -46,7 +46,7 @@ def _whole_and_tail(kernel: Kernel, count: int, target: Target) -> tuple[int, in
     vectorises = (
         not kernel.fallible
         and all(access.strides[-1] in (0, 1) for access in accesses)
-        and all(store.mode != "add" and not store.indices for store in kernel.stores)
+        and not any(store.indices for store in kernel.stores)
         and all(getattr(item.operation, "cost", 0) <= _VECTORISED_COST for item in kernel.expressions)
     )
     itemsize = min(sizes, default=0)
@@ -70,7 +70,7 @@ def along_row(
     A compiler would finish a ragged row one element at a time. Here its end is a vector that overlaps the one before.
     """
 
-    def work(place: str, *, without: Sequence[object] = ()) -> list[str]:
+    def work(place: str, *, without: Sequence[Store] = ()) -> list[str]:
         point = point_at(place)
         return point.lines(without) + [f"{name}[{place}] = {point.names[value]};" for name, value in kept]
 
@@ -83,7 +83,7 @@ def along_row(
     in_place = [store for store in kernel.stores if not store.reduces and store.access.buffer in read]
     late = {store: f"late{number}" for number, store in enumerate(in_place)}
     lines = [f"{TYPES[store.value.dtype]} {name}[{tail}];" for store, name in late.items()]
-    held = [f"{name}[j] = {point.names[store.value]};" for store, name in late.items()]
+    held = [f"{name}[j] = {point.stored(store)};" for store, name in late.items()]
     lines += over_row(tail, work(end, without=in_place) + held) + over_row(whole, work("j"))
     stored = [f"{point.element(store.access)} = {name}[j];" for store, name in late.items()]
     return braces("", lines + over_row(tail, stored)) if late else lines

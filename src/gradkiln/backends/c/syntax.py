@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.compiler.program import Access, Expression, Kernel
+from gradkiln.compiler.program import Access, Expression, Kernel, Store
 from gradkiln.compiler.target import Target
 from gradkiln.core import dtypes
 from gradkiln.core.dtypes import DType
@@ -144,13 +144,15 @@ class Point:
         exact = expression.dtype.kind == "f" and expression.operation is not CAST
         return [f"const {kind} {name} = {value if exact else f'({kind})({value})'};"]
 
-    def lines(self, without: Sequence[object] = ()) -> list[str]:
+    def stored(self, store: Store) -> str:
+        """What a store that is not a reduction leaves in its place."""
+        place, value = self.element(store.access, store.indices, store.scales), self.names[store.value]
+        return value if store.mode == "set" else combine("add", place, value, store.value.dtype)
+
+    def lines(self, without: Sequence[Store] = ()) -> list[str]:
         """The expressions, and the stores that are not reductions."""
-        lines = [line for expression in self.kernel.expressions for line in self._definition(expression)]
-        for store in self.kernel.stores:
-            if not store.reduces and store not in without:
-                place, value = self.element(store.access, store.indices, store.scales), self.names[store.value]
-                lines.append(
-                    f"{place} = {value if store.mode == 'set' else combine('add', place, value, store.value.dtype)};"
-                )
-        return lines
+        return [line for expression in self.kernel.expressions for line in self._definition(expression)] + [
+            f"{self.element(store.access, store.indices, store.scales)} = {self.stored(store)};"
+            for store in self.kernel.stores
+            if not store.reduces and store not in without
+        ]
