@@ -1,12 +1,14 @@
 """Each pass does what it is there for, and leaves the results as NumPy or the eager run has them."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn, optim
-from gradkiln.compiler.program import Kernel, Loop, Parallel, Product, walk
+from gradkiln.compiler.program import Call, Kernel, Loop, Parallel, Product, walk
 
 
 @pytest.fixture
@@ -223,3 +225,80 @@ def test_a_loop_that_adds_up_a_product_of_constants():
 
     function = gk.jit(lambda x: gk.scan(advance, x, length=5)[0])
     np.testing.assert_array_equal(function(np.ones((4, 4), np.float32)), np.full((4, 4), 31))
+
+
+def operations_of(kernel):
+    return {str(expression.operation) for expression in kernel.expressions}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_whole_and_half_powers_are_products_with_the_range_of_pow(dtype):
+    exponents = [5, 6, 12, -2, -3, -6, -12, 1.5, 2.5, -0.5, -1.5]
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -1e30, 1e-2, 300]
+    x = np.concatenate([special, 3 * normal(100)]).astype(dtype)
+    function = gk.jit(
+        lambda x: [(x**power, gk.grad(lambda x, power=power: (x**power).sum())(x)) for power in exponents]
+    )
+    for power, results in zip(exponents, function(x), strict=True):
+        wide = x.astype(np.longdouble)
+        with np.errstate(all="ignore"):
+            # As an array, since NumPy has shortcuts of its own for some scalar exponents.
+            powers = np.full_like(wide, power)
+            expected = [(wide**powers).astype(dtype), (power * wide ** (powers - 1)).astype(dtype)]
+        for found, wanted in zip(results, expected):
+            np.testing.assert_allclose(found, wanted, rtol=8 * np.finfo(dtype).eps, atol=64 * np.finfo(dtype).tiny)
+        np.testing.assert_array_equal(np.signbit(results[0].numpy()[:4]), np.signbit(expected[0][:4]))
+    assert not any("pow" in operations_of(kernel) for kernel in statements(function, Kernel))
+
+
+def test_the_derivative_of_lookups_in_a_loop_touches_only_their_rows():
+    def loss(table, pairs):
+        return gk.scan(lambda state, pair: (gk.tanh(state * table[pair[0]] + table[pair[1]]), None), table[0], pairs)[
+            0
+        ].sum()
+
+    table, pairs = normal(500, 12, dtype=np.float64), np.random.default_rng(0).integers(0, 5, (9, 2))
+    unrolled = gk.tensor(table, requires_grad=True)
+    functools.reduce(
+        lambda state, pair: gk.tanh(state * unrolled[pair[0]] + unrolled[pair[1]]), pairs, unrolled[0]
+    ).sum().backward()
+    function = gk.jit(gk.grad(loss))
+    np.testing.assert_allclose(function(table, pairs), unrolled.grad, rtol=1e-12)
+    assert all(
+        kernel.points <= 12 for loop in statements(function, Loop) for kernel in statements(function, Kernel, loop)
+    )
+
+
+def test_a_gather_or_a_call_to_libm_does_not_make_exp_scalar():
+    function = gk.jit(lambda x, y, index: gk.exp(x[index]) * gk.atan(y))
+    x, y, index = normal(7), normal(100), np.arange(100) % 7
+    np.testing.assert_allclose(function(x, y, index), np.exp(x[index]) * np.arctan(y), rtol=1e-5)
+    (kernel,) = (kernel for kernel in statements(function, Kernel) if "exp" in operations_of(kernel))
+    assert "atan" not in operations_of(kernel)
+    assert not any(load.operands for load in kernel.loads())
+
+
+@pytest.mark.parametrize("size", [3, 8, 9, 16, 37])
+def test_a_matrix_is_factored_once_for_a_solution_and_its_derivative(size):
+    a, b = normal(size, size, dtype=np.float64), normal(size, 5, dtype=np.float64)
+    function = gk.jit(gk.value_and_grad(lambda b, a: gk.linalg.solve(a, b).sum()))
+    total, slope = function(b, a)
+    np.testing.assert_allclose(total, np.linalg.solve(a, b).sum(), rtol=1e-9)
+    np.testing.assert_allclose(slope, np.linalg.solve(a.T, np.ones_like(b)), rtol=1e-9)
+    assert [call.routine[0] for call in statements(function, Call)].count("lu") == 1
+    factor = gk.jit(gk.linalg.cholesky)(a @ a.T + np.eye(size))
+    np.testing.assert_allclose(factor, np.linalg.cholesky(a @ a.T + np.eye(size)), atol=1e-12)
+
+
+@pytest.mark.parametrize(("channels", "size", "stride"), [(1, 5, 1), (6, 5, 1), (9, 3, 1), (3, 4, 2), (16, 3, 2)])
+def test_gradients_of_narrow_and_strided_convolutions(channels, size, stride, threads):
+    torch = pytest.importorskip("torch")
+    generator = np.random.default_rng(0)
+    shapes = [(8, channels, 20, 20), (6, channels, size, size)]
+    arrays = [generator.integers(-2, 3, shape).astype(np.float32) for shape in shapes]
+    theirs = [torch.tensor(array, requires_grad=True) for array in arrays]
+    (torch.nn.functional.conv2d(*theirs, stride=stride) ** 2).sum().backward()
+    threads(2)
+    ours = gk.jit(gk.grad(lambda *pair: (F.conv2d(*pair, stride=stride) ** 2).sum(), argnums=(0, 1)))(*arrays)
+    for found, wanted in zip(ours, theirs):
+        np.testing.assert_array_equal(found, wanted.grad)

@@ -220,13 +220,6 @@ greater = _comparison("greater", operator.gt, "x1 > x2.")
 greater_equal = _comparison("greater_equal", operator.ge, "x1 >= x2.")
 
 
-def _whole_power(x: Node, exponent: int) -> Node:
-    if exponent == 1:
-        return x
-    half = _whole_power(x, exponent // 2)
-    return half * half * x if exponent % 2 else half * half
-
-
 def pow(x1: Any, x2: Any, /) -> Tensor:
     """x1 ** x2. An exponent that is a small whole Python number, or 0.5, costs only products or a square root."""
     if isinstance(x2, (int, float)) and isinstance(x1, (Tensor, np.ndarray)):
@@ -237,7 +230,7 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
         if kind == "f" and x2 == -1:
             return wrap(1 / base)
         if (kind == "f" or (kind != "b" and isinstance(x2, int))) and x2 in _UNROLLED_POWERS:
-            return derived(base, _whole_power(base, int(x2)))
+            return derived(base, arithmetic.whole_power(base, int(x2)))
     base, exponent = promoted("pow", x1, x2)
     if base.dtype.kind != "f" and isinstance(x2, int) and x2 < 0:
         raise ValueError(f"pow: got {base.dtype} to the negative power {x2}; convert the base to a float type")

@@ -5,7 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from gradkiln.compiler.program import Branch, Call, Kernel, Loop, Parallel, Product, Program, Statement, walk
+from gradkiln.compiler.program import (
+    Branch,
+    Call,
+    Expression,
+    Kernel,
+    Loop,
+    Parallel,
+    Product,
+    Program,
+    Statement,
+    walk,
+)
+from gradkiln.core.dtypes import float64
+from gradkiln.primitives.transcendental import INLINE_COST, cos, sin
 
 _POLL_CYCLES = 50_000_000
 _GUESSED_STEPS = 100
@@ -27,6 +40,23 @@ def bytes_touched(kernel: Kernel) -> int:
             count *= kernel.length
         total += min(count, access.buffer.size) * access.buffer.dtype.itemsize * (access.buffer.kind != "iota")
     return total
+
+
+def _is_library_call(expression: Expression) -> bool:
+    operation = expression.operation
+    return getattr(operation, "cost", 0) > INLINE_COST or (operation in (sin, cos) and expression.dtype == float64)
+
+
+def vectorises(kernel: Kernel) -> bool:
+    """False if anything in it has to be done for one element at a time, and then all of it will be."""
+    gathers = any(load.operands and load.access and load.access.strides[-1:] != (1,) for load in kernel.loads())
+    return not (gathers or kernel.fallible or any(map(_is_library_call, kernel.expressions)))
+
+
+def needs_vectors(kernel: Kernel) -> bool:
+    """Whether it takes a function such as exp of whole vectors, and would be several times slower on scalars."""
+    costs = (getattr(item.operation, "cost", 0) for item in kernel.expressions)
+    return kernel.points >= 4 and INLINE_COST in costs and vectorises(kernel)
 
 
 def cycles(statement: Statement) -> float:

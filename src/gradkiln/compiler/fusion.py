@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gradkiln.compiler.axes import Axis, correspond, normalize, remap, remapped, transposed_axes
+from gradkiln.compiler.cost import needs_vectors, vectorises
 from gradkiln.compiler.dependencies import predecessors, writes_state
 from gradkiln.compiler.program import Access, Buffer, Expression, Kernel, Product, Program, Statement, Store, walk
+from gradkiln.compiler.target import Target
 from gradkiln.compiler.tiling import vector_axis
+from gradkiln.core.dtypes import float32
 
 _LARGEST_KERNEL = 120
 """Operations in one kernel. C compilers take more than linear time, and registers run out."""
@@ -23,7 +26,7 @@ def fuse(program: Program) -> None:
         program.statements,
         *[inner for statement in walk(program.statements) for inner in statement.blocks()],
     ]:
-        block[:] = _Fusion(block, readers).run()
+        block[:] = _Fusion(block, readers, program.target).run()
     while _remove_dead(
         program.statements, {access.buffer for statement in walk(program.statements) for access in statement.reads()}
     ):
@@ -49,8 +52,9 @@ def _is_fusable(statement: Statement) -> bool:
 class _Fusion:
     """One block. Each statement has a position between those it depends on and those that depend on it."""
 
-    def __init__(self, block: list[Statement], readers: Counter[Buffer]) -> None:
+    def __init__(self, block: list[Statement], readers: Counter[Buffer], target: Target) -> None:
         self.block = block
+        self.has_vectors = target.lanes(float32) >= 4
         self.readers = readers
         self.before = predecessors(block)
         self.after: dict[Statement, set[Statement]] = {statement: set() for statement in block}
@@ -103,6 +107,8 @@ class _Fusion:
             return None
         assert isinstance(first, Kernel) and isinstance(second, Kernel)
         if first.points != second.points or _operations(first) + _operations(second) > _LARGEST_KERNEL:
+            return None
+        if self.has_vectors and any(map(needs_vectors, pair := (first, second))) and not all(map(vectorises, pair)):
             return None
         # Joining small kernels saves little, so it must not make the first's other users wait for anything more.
         # Nor may a total be put off: threads have to meet for it.

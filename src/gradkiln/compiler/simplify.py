@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from gradkiln.compiler.target import NARROW
-from gradkiln.core.basics import broadcast_to, reshape, zeros
+from gradkiln.core.basics import broadcast_to, reshape, where, zeros
 from gradkiln.core.body import Body, map_bodies, reapply, rewrite, trace_body
 from gradkiln.core.node import Node, has_effects, scalar
 from gradkiln.core.shapes import without
 from gradkiln.primitives import arithmetic, logic
 from gradkiln.primitives.contraction import CONTRACT, contract
+from gradkiln.primitives.indexing import SCATTER, scatter
 from gradkiln.primitives.movement import (
     ASSEMBLE,
     RESHAPE,
@@ -27,9 +28,13 @@ from gradkiln.primitives.movement import (
     take_slice,
     transpose,
 )
+from gradkiln.primitives.transcendental import power, sqrt
 from gradkiln.primitives.windows import OVERLAP_ADD, named, take_windows
 
 Rule = Callable[[Node, tuple[Node, ...]], Any]
+
+_LARGEST_POWER = 13
+"""Each factor may add half a unit in the last place to the error."""
 
 
 def transform(body: Body, rule: Rule) -> Body:
@@ -81,7 +86,7 @@ def simplify(body: Body) -> Body:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         primitive = node.primitive
-        if primitive.many and (has_effects(node) or "bodies" not in node.params):
+        if primitive.many and (has_effects(node) or not ("bodies" in node.params or primitive.routine)):
             return reapply(node, inputs)
         key = (primitive, *map(identity, inputs), *node.params.items())
         try:
@@ -109,6 +114,38 @@ def _divide(node: Node, x: Node, y: Node) -> Node | None:
     if divisor is None or math.frexp(divisor)[0] != 0.5 or not 2.0**-100 < divisor < 2.0**100:
         return None
     return broadcast_to(x if divisor == 1 else x * (1 / float(divisor)), node.shape)  # Exact, for a power of two.
+
+
+def _power(node: Node, x: Node, y: Node) -> Node | None:
+    """A small whole or half power as products, which vectorise. Derivatives were taken before, at pow's full range."""
+    exponent = None if y.value is None or node.dtype.kind != "f" else uniform_value(y.value)
+    if exponent is None or not 0 < abs(exponent) <= _LARGEST_POWER or 2 * exponent % 1:
+        return None
+    whole, half = divmod(abs(float(exponent)), 1)
+    if half:
+        x = where(logic.equal(x, -math.inf), math.inf, x + 0)  # pow takes -0 as 0, and -inf as inf.
+        product = sqrt(x) * arithmetic.whole_power(x, int(whole)) if whole else sqrt(x)
+    else:
+        product = arithmetic.whole_power(x, int(whole))
+    return broadcast_to(product if exponent > 0 else 1 / product, node.shape)
+
+
+def _scattered_onto(total: Node, x: Node) -> Node | None:
+    """`total + x` without touching every element, if `x` is a few additions to zeros: the derivative of a lookup."""
+    additions: list[list[Node]] = []
+    while _made_by(x, SCATTER) and x.params["accumulate"] and total.shape == x.shape and len(additions) < 8:
+        x, *addition = x.inputs
+        additions.append(addition)
+    touched = sum(math.prod(updates.shape) for updates, *_ in additions)
+    if not additions or not _is(x, 0) or 8 * touched > math.prod(x.shape):
+        return None
+    for updates, *indices in reversed(additions):
+        total = scatter(total, indices, updates, accumulate=True)
+    return total
+
+
+def _add(node: Node, x: Node, y: Node) -> Node | None:
+    return _scattered_onto(x, y) or _scattered_onto(y, x)
 
 
 def _where(node: Node, condition: Node, chosen: Node, otherwise: Node) -> Node | None:
@@ -176,7 +213,9 @@ def _overlap_add(node: Node, x: Node) -> Node | None:
 
 
 _RULES: dict[Any, Callable[..., Node | None]] = {
+    arithmetic.add: _add,
     arithmetic.multiply: _multiply,
+    power: _power,
     arithmetic.divide: _divide,
     logic.WHERE: _where,
     RESHAPE: _reshape,

@@ -109,3 +109,10 @@ relu = define_elementwise(
     {"if": "{0} <= 0 ? 0 : {0}", "u": "{0}"},
     lambda change, result, x: where(result <= 0, 0, change),
 )
+
+
+def whole_power(x: Node, exponent: int) -> Node:
+    if exponent == 1:
+        return x
+    half = whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half

@@ -12,9 +12,12 @@ from gradkiln.core.primitive import Rule
 from gradkiln.primitives.definition import Elementwise, define_elementwise
 from gradkiln.primitives.logic import equal
 
+INLINE_COST = 16
+"""That of a polynomial routine, which vectorises. What costs more is a call to libm, as float64's sine is too."""
+
 
 def _inline(name: str, evaluate: Rule, partial: Rule) -> Elementwise:
-    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({{0}})", partial, cost=16)
+    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({{0}})", partial, cost=INLINE_COST)
 
 
 def _libm(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
@@ -82,7 +85,9 @@ atan2 = _libm(
 
 def _power_by_base(change: Node, result: Node, base: Node, exponent: Node) -> Node:
     # x**0 is flat at 0 too, where exponent * x**-1 would be 0 * inf.
-    return change * (exponent * power(where(equal(base, 0) & equal(exponent, 0), 1, base), exponent - 1))
+    if exponent.value is None or not exponent.value.all():
+        base = where(equal(base, 0) & equal(exponent, 0), 1, base)
+    return change * (exponent * power(base, exponent - 1))
 
 
 power: Elementwise = define_elementwise(

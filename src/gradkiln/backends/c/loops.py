@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from gradkiln.backends.c.syntax import TYPES, Point, braces
+from gradkiln.compiler.cost import vectorises
 from gradkiln.compiler.program import Expression, Kernel, Store
 from gradkiln.compiler.target import Target
 
 _NARROWEST_BYTES = 16
-_VECTORISED_COST = 16
-"""What costs more than this is a call to libm, for one element at a time."""
 
 
 def index_type(kernel: Kernel) -> str:
@@ -43,14 +42,9 @@ def _whole_and_tail(kernel: Kernel, count: int, target: Target) -> tuple[int, in
     accesses = [load.access for load in kernel.loads() if load.access is not None]
     accesses += [store.access for store in kernel.stores if not store.reduces]
     sizes = [access.buffer.dtype.itemsize for access in accesses if access.strides[-1]]
-    vectorises = (
-        not kernel.fallible
-        and all(access.strides[-1] in (0, 1) for access in accesses)
-        and not any(store.indices for store in kernel.stores)
-        and all(getattr(item.operation, "cost", 0) <= _VECTORISED_COST for item in kernel.expressions)
-    )
+    is_plain = vectorises(kernel) and all(access.strides[-1] in (0, 1) for access in accesses)
     itemsize = min(sizes, default=0)
-    if not vectorises or itemsize < 4 or target.vector_bytes <= _NARROWEST_BYTES or count * itemsize < _NARROWEST_BYTES:
+    if not is_plain or itemsize < 4 or target.vector_bytes <= _NARROWEST_BYTES or count * itemsize < _NARROWEST_BYTES:
         return count, 0
     rest = count % min(target.vector_bytes // itemsize, 1 << count.bit_length() - 1)
     if rest <= 1:

@@ -11,6 +11,7 @@ from gradkiln.backends.c.kernels import kernel_loops
 from gradkiln.backends.c.products import ProductWriter
 from gradkiln.backends.c.reductions import plain_loops
 from gradkiln.backends.c.syntax import TYPES, affine, braces, literal, suffix
+from gradkiln.compiler.cost import needs_vectors
 from gradkiln.compiler.program import (
     Access,
     Branch,
@@ -116,7 +117,9 @@ def timed_statements(program: Program) -> list[Statement]:
 
 
 def _is_small(statement: Statement) -> bool:
-    return type(statement) is Kernel and statement.points <= _INLINE_POINTS and not any(statement.reduced)
+    if type(statement) is not Kernel or statement.points > _INLINE_POINTS:
+        return False
+    return not any(statement.reduced) and not needs_vectors(statement)
 
 
 class _ProgramWriter:

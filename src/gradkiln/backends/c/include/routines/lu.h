@@ -1,8 +1,5 @@
-static void GK_NAME_subtract(GK_T *GK_RESTRICT row, const GK_T *GK_RESTRICT pivot_row, GK_T factor, int64_t length) {
-  for (int64_t j = 0; j < length; j++) row[j] -= factor * pivot_row[j];
-}
-
-/* Gaussian elimination with partial pivoting. L, without its diagonal of ones, and U share one matrix. */
+/* Gaussian elimination with partial pivoting. L, without its diagonal of ones, and U share one matrix.
+   Columns are eliminated in panels, and what lies to the right of one is brought up to date when it is complete. */
 static void GK_NAME(const GK_T *a, GK_T *lu, int64_t *order, GK_T *sign, int64_t count, int64_t n) {
   for (int64_t i = 0; i < count * n * n; i++) lu[i] = a[i];
   for (int64_t matrix = 0; matrix < count; matrix++, lu += n * n, order += n) {
@@ -23,10 +20,14 @@ static void GK_NAME(const GK_T *a, GK_T *lu, int64_t *order, GK_T *sign, int64_t
           lu[best * n + j] = held;
         }
       }
-      if (lu[k * n + k] == 0) continue;
-      for (int64_t i = k + 1; i < n; i++) {
-        lu[i * n + k] /= lu[k * n + k];
-        GK_NAME_subtract(lu + i * n + k + 1, lu + k * n + k + 1, lu[i * n + k], n - k - 1);
+      const int64_t first = k / 8 * 8, end = first + 8 < n ? first + 8 : n;
+      for (int64_t i = k + 1; i < n && lu[k * n + k] != 0; i++) {
+        const GK_T factor = lu[i * n + k] /= lu[k * n + k];
+        for (int64_t j = k + 1; j < end; j++) lu[i * n + j] -= factor * lu[k * n + j];
+      }
+      for (int64_t i = first + 1; i < n && k + 1 == end && end < n; i++) {
+        GK_T *row = lu + i * n;
+        gk_subtract_rows_GK_S(row + end, n - end, lu + first * n + end, n, row + first, 1, (i < end ? i : end) - first);
       }
     }
   }

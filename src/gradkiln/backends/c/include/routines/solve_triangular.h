@@ -1,7 +1,3 @@
-static void GK_NAME_subtract(GK_T *GK_RESTRICT row, const GK_T *GK_RESTRICT solved, GK_T factor, int64_t length) {
-  for (int64_t j = 0; j < length; j++) row[j] -= factor * solved[j];
-}
-
 /* Substitution, for `width` right-hand sides at once. A zero or NaN on the diagonal makes the whole solution NaN. */
 static void GK_NAME(const GK_T *a, const GK_T *b, GK_T *x, int64_t count, int64_t n, int64_t width, int64_t lower,
                     int64_t unit) {
@@ -16,7 +12,7 @@ static void GK_NAME(const GK_T *a, const GK_T *b, GK_T *x, int64_t count, int64_
         for (int64_t k = first; k < first + step; k++) rest -= a[i * n + k] * x[k];
         row[0] = rest;
       } else {
-        for (int64_t k = first; k < first + step; k++) GK_NAME_subtract(row, x + k * width, a[i * n + k], width);
+        gk_subtract_rows_GK_S(row, width, x + first * width, width, a + i * n + first, 1, step);
       }
       if (unit) continue;
       GK_T pivot = a[i * n + i];
