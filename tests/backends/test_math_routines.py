@@ -54,6 +54,8 @@ FUNCTIONS = {
     "erf": (erf, 2.5),
     "sin": (np.sin, 2.5),
     "cos": (np.cos, 2.5),
+    "near_sin": (lambda x: np.sin(np.where(abs(x) <= 1e6, x, np.nan)), 2),
+    "near_cos": (lambda x: np.cos(np.where(abs(x) <= 1e6, x, np.nan)), 2),
 }
 ROUTINES = [f"{name}_{suffix}" for name in FUNCTIONS for suffix in TYPES if (HEADERS / f"{name}_{suffix}.h").exists()]
 
@@ -162,6 +164,11 @@ def test_arguments_closest_to_a_multiple_of_half_pi(run, routine):
     assert_accurate(run, routine, np.concatenate([closest, 2 * closest, -closest]))
 
 
+@pytest.mark.parametrize("routine", ["near_sin_f64", "near_cos_f64"])
+def test_the_neighbours_of_every_multiple_of_half_pi_within_reach(run, routine):
+    assert_accurate(run, routine, neighbours(np.arange(1, 636_630) * 2 * np.arctan(np.longdouble(1)), np.float64, 1))
+
+
 @pytest.mark.parametrize("suffix", TYPES)
 def test_exact_values(run, suffix):
     inf, nan = np.inf, np.nan
@@ -189,7 +196,7 @@ def test_never_beyond_one(run, routine):
     assert np.abs(run(routine, np.linspace(-45, 45, 1_000_001))).max() == 1
 
 
-@pytest.mark.parametrize("routine", [name for name in ROUTINES if name[:-4] in ("tanh", "erf", "sin")])
+@pytest.mark.parametrize("routine", [name for name in ROUTINES if name[:-4] in ("tanh", "erf", "sin", "near_sin")])
 def test_exactly_odd(run, routine):
     x = np.linspace(0, 25, 100_001)
     np.testing.assert_array_equal(run(routine, -x), -run(routine, x))
@@ -206,3 +213,17 @@ def test_every_routine_vectorises_with_avx2():
         body = re.search(rf"^map_{routine}:(.*?)\.size", assembly, re.DOTALL | re.MULTILINE)[1]
         assert re.search(r"vfn?madd\d+p[sd].*ymm", body), routine
         assert "call" not in body, routine
+
+
+@pytest.mark.parametrize("suffix", TYPES)
+def test_hypot_over_the_whole_range(suffix):
+    _, dtype, wide = TYPES[suffix]
+    info, generator = np.finfo(dtype), np.random.default_rng(0)
+    exponents = generator.integers(info.minexp - info.nmant, info.maxexp, 20_000)
+    special = np.reshape(np.meshgrid(*[[0, -0.0, 3, -4, info.max, info.tiny, np.inf, -np.inf, np.nan]] * 2), (2, -1))
+    sides = np.ldexp(generator.uniform(-1, 1, (2, 20_000)), [exponents, exponents - generator.integers(0, 30, 20_000)])
+    x, y = np.concatenate([sides, sides[::-1], special], axis=1).astype(dtype)
+    with np.errstate(all="ignore"):
+        expected = np.hypot(x.astype(wide), y.astype(wide)).astype(dtype)
+    found = gradkiln.jit(gradkiln.hypot)(x, y).numpy()
+    np.testing.assert_allclose(found, expected, rtol=info.eps, atol=info.smallest_subnormal)

@@ -302,3 +302,12 @@ def test_gradients_of_narrow_and_strided_convolutions(channels, size, stride, th
     ours = gk.jit(gk.grad(lambda *pair: (F.conv2d(*pair, stride=stride) ** 2).sum(), argnums=(0, 1)))(*arrays)
     for found, wanted in zip(ours, theirs):
         np.testing.assert_array_equal(found, wanted.grad)
+
+
+def test_float64_sines_of_near_and_far_angles():
+    x = np.concatenate([10 * normal(50, dtype=np.float64), [-0.0, 1e6, -1000000.1, 1e22, -1e300, np.inf, np.nan]])
+    with np.errstate(invalid="ignore"):
+        expected = np.array([np.sin(x), np.cos(x)])
+    found = gk.jit(lambda x: gk.stack([gk.sin(x), gk.cos(x)]))(x).numpy()
+    np.testing.assert_allclose(found, expected, rtol=5e-16)
+    assert np.signbit(found[0, 50])

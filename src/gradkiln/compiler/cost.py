@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from gradkiln.compiler.program import (
     Branch,
     Call,
-    Expression,
     Kernel,
     Loop,
     Parallel,
@@ -17,8 +16,7 @@ from gradkiln.compiler.program import (
     Statement,
     walk,
 )
-from gradkiln.core.dtypes import float64
-from gradkiln.primitives.transcendental import INLINE_COST, cos, sin
+from gradkiln.primitives.transcendental import INLINE_COST
 
 _POLL_CYCLES = 50_000_000
 _GUESSED_STEPS = 100
@@ -42,15 +40,11 @@ def bytes_touched(kernel: Kernel) -> int:
     return total
 
 
-def _is_library_call(expression: Expression) -> bool:
-    operation = expression.operation
-    return getattr(operation, "cost", 0) > INLINE_COST or (operation in (sin, cos) and expression.dtype == float64)
-
-
 def vectorises(kernel: Kernel) -> bool:
     """False if anything in it has to be done for one element at a time, and then all of it will be."""
     gathers = any(load.operands and load.access and load.access.strides[-1:] != (1,) for load in kernel.loads())
-    return not (gathers or kernel.fallible or any(map(_is_library_call, kernel.expressions)))
+    calls = any(getattr(item.operation, "cost", 0) > INLINE_COST for item in kernel.expressions)
+    return not (gathers or calls or kernel.fallible)
 
 
 def needs_vectors(kernel: Kernel) -> bool:

@@ -11,10 +11,10 @@ import numpy as np
 from gradkiln.compiler.builder import Builder, constant_view, load
 from gradkiln.compiler.layout import View, dense_view, elementwise_order, is_scattered, memory_order
 from gradkiln.compiler.products import lower_product
-from gradkiln.compiler.program import Branch, Buffer, Call, Counter, Expression, Loop, Program, Store
+from gradkiln.compiler.program import Branch, Buffer, Call, Counter, Expression, Loop, Program, Stage, Store
 from gradkiln.compiler.target import Target
 from gradkiln.core.body import Body
-from gradkiln.core.dtypes import bool_
+from gradkiln.core.dtypes import bool_, float64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, without
 from gradkiln.primitives.arithmetic import multiply
@@ -22,6 +22,7 @@ from gradkiln.primitives.contraction import CONTRACT
 from gradkiln.primitives.loops import Scan
 from gradkiln.primitives.movement import RESHAPE, SLICE, TRANSPOSE, Place
 from gradkiln.primitives.reductions import SUM
+from gradkiln.primitives.transcendental import INLINE_COST
 from gradkiln.primitives.windows import OVERLAP_ADD, named, overlap, windowed_strides
 
 
@@ -141,12 +142,22 @@ class _Lowering(Builder):
         self.frames[-1].statements.append(statement)
 
 
-def _elementwise(lowering: _Lowering, node: Node, *views: View) -> View:
+def _elementwise(lowering: _Lowering, node: Node, *views: View, operation: Any = None) -> View:
     unusual = node.ndim > 1 and any(is_scattered(view, -1) for view in views if view.shape == node.shape)
     wanted = lowering.wanted_axis(node) if unusual else None
     return lowering.elementwise(
-        node.shape, node.dtype, views, lambda loads: Expression(node.primitive, node.dtype, loads), wanted
+        node.shape, node.dtype, views, lambda loads: Expression(operation or node.primitive, node.dtype, loads), wanted
     )
+
+
+def _wave(lowering: _Lowering, node: Node, view: View) -> View:
+    """A float64 sine or cosine: a polynomial on whole vectors, then libm for the rare angles beyond its reach."""
+    if node.dtype != float64 or view.own_size < 4 or lowering.target.lanes(float64) < 2:
+        return _elementwise(lowering, node, view)
+    name = node.primitive.name
+    near = _elementwise(lowering, node, view, operation=Stage(name, f"gk_near_{name}_f64({{0}})", INLINE_COST))
+    far = Stage(f"far_{name}", f"{{1}} == {{1}} ? {{1}} : {name}({{0}})", INLINE_COST + 1)
+    return _elementwise(lowering, node, view, near, operation=far)
 
 
 def _checked_index(lowering: _Lowering, node: Node, view: View) -> View:
@@ -371,6 +382,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "broadcast_to": lambda lowering, node, view: view.broadcast(node.shape),
     "slice": lambda lowering, node, view: view.sliced(node.params["place"], node.shape),
     "iota": lambda lowering, node: dense_view(Buffer("iota", node.dtype, node.shape[0]), node.shape),
+    "sin": _wave,
+    "cos": _wave,
     "windows": _windows,
     "overlap_add": _overlap_add,
     "assemble": _assemble,

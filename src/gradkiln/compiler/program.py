@@ -47,6 +47,22 @@ class Access(NamedTuple):
     steps: tuple[tuple[Counter, int], ...] = ()
 
 
+@dataclass(frozen=True)
+class Stage:
+    """Part of an elementwise primitive on floats. It stands in an expression as a primitive would."""
+
+    name: str
+    template: str
+    cost: int
+
+    @property
+    def code(self) -> dict[str, str]:
+        return {"f": self.template}
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @dataclass(eq=False, slots=True)
 class Expression:
     """One scalar per point of a kernel.

@@ -13,7 +13,7 @@ from gradkiln.primitives.definition import Elementwise, define_elementwise
 from gradkiln.primitives.logic import equal
 
 INLINE_COST = 16
-"""That of a polynomial routine, which vectorises. What costs more is a call to libm, as float64's sine is too."""
+"""That of a polynomial routine, which vectorises. What costs more is a call to libm."""
 
 
 def _inline(name: str, evaluate: Rule, partial: Rule) -> Elementwise:
@@ -69,11 +69,13 @@ def _over_square(side: Node, length: Node) -> Node:
     return side / length / length
 
 
-hypot: Elementwise = _libm(
+hypot: Elementwise = define_elementwise(
     "hypot",
     np.hypot,
+    "gk_hypot_{t}({0}, {1})",
     lambda change, result, x, y: change * _direction(x, result),
     lambda change, result, x, y: change * _direction(y, result),
+    cost=INLINE_COST,
 )
 atan2 = _libm(
     "atan2",
