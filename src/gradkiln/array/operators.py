@@ -36,7 +36,7 @@ _BINARY: dict[str, tuple[str, elementwise.Binary, Primitive | None]] = {
     "lshift": ("<<", elementwise.bitwise_left_shift, None),
     "rshift": (">>", elementwise.bitwise_right_shift, None),
 }
-_COMPARISONS = {
+COMPARISONS = {
     "eq": elementwise.equal,
     "ne": elementwise.not_equal,
     "lt": elementwise.less,
@@ -119,4 +119,4 @@ def operators() -> dict[str, Callable[..., Any]]:
         methods[f"__{name}__"] = _operator(function, primitive, reflected=False)
         methods[f"__r{name}__"] = _operator(function, primitive, reflected=True)
         methods[f"__i{name}__"] = _augmented(f"{symbol}=", methods[f"__{name}__"])
-    return methods | {f"__{name}__": _general(function) for name, function in _COMPARISONS.items()}
+    return methods | {f"__{name}__": _general(function) for name, function in COMPARISONS.items()}

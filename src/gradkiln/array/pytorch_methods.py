@@ -23,7 +23,7 @@ from gradkiln.array import (
 from gradkiln.array.arguments import listed
 from gradkiln.array.linalg.norms import vector_norm
 from gradkiln.array.operands import as_tensor, promoted
-from gradkiln.array.operators import store
+from gradkiln.array.operators import COMPARISONS, store
 from gradkiln.array.tensor import Tensor, read, rebind, wrap
 from gradkiln.core import dtypes
 from gradkiln.core.devices import CPU, CUDA
@@ -289,12 +289,7 @@ ALIASES: dict[str, Callable[..., Any]] = {
     "mul": elementwise.multiply,
     "div": elementwise.divide,
     "neg": elementwise.negative,
-    "eq": elementwise.equal,
-    "ne": elementwise.not_equal,
-    "lt": elementwise.less,
-    "le": elementwise.less_equal,
-    "gt": elementwise.greater,
-    "ge": elementwise.greater_equal,
+    **COMPARISONS,
     "clamp": elementwise.clip,
     "clone": interchange.copy,
     "mm": products.matmul,

@@ -117,7 +117,10 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     block_vectors = (32 if passes > 1 else 16) // width * width
     if vectors - last.vectors < block_vectors or (stores_directly(product) and (passes == 1 or packs)):
         block_vectors = vectors
-    product.tiling = Tiling(tile, last, block_rows, block_vectors, block_depth, packs, unrolls)
+    prefetches = (
+        target.vector_bytes == ALIGNMENT and len(product.depth) == 1 and block_depth * width * ALIGNMENT > 1 << 14
+    )
+    product.tiling = Tiling(tile, last, block_rows, block_vectors, block_depth, packs, prefetches, unrolls)
     size = scratch_sums(product, lanes) + packs * panel_terms * max(width, last.vectors) * lanes
     product.scratch = Buffer("temporary", dtype, size, private=threaded) if size else None
 

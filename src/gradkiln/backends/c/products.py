@@ -130,11 +130,6 @@ class ProductWriter:
         """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
         return [min(offset, width - self.lanes) for offset in range(0, width, self.lanes)]
 
-    def _outgrows_cache(self, width: int) -> bool:
-        """Whether a panel leaves the first-level cache between tiles, and each vector of it is a line to wait for."""
-        is_large = self.tiling.block_depth * width * self.itemsize > 1 << 14
-        return is_large and self.lanes * self.itemsize == ALIGNMENT and len(self.product.depth) == 1
-
     def _over_terms(self, position: int, step: list[str], unrolled: bool) -> list[str]:
         """The loop along one summed axis. Unrolling it leaves more of the instructions for multiply-adds."""
         counter, size = f"k{position}", self.product.depth[position].size
@@ -172,7 +167,7 @@ class ProductWriter:
             ],
             *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
         ]
-        if self._outgrows_cache(width):
+        if self.tiling.prefetches:
             ahead = [(_TERMS_AHEAD * right_step + offset) * self.itemsize for offset in offsets]
             # As an integer, since it may lie past the array's end.
             step += [f"GK_PREFETCH((const void *)((uintptr_t)y + {distance}));" for distance in ahead]
