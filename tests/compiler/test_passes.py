@@ -8,7 +8,9 @@ import pytest
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn, optim
+from gradkiln.array.tensor import read, wrap
 from gradkiln.compiler.program import Call, Kernel, Loop, Parallel, Product, walk
+from gradkiln.primitives.linear_algebra import lu
 
 
 @pytest.fixture
@@ -234,8 +236,9 @@ def operations_of(kernel):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_small_whole_and_half_powers_are_products_with_the_range_of_pow(dtype):
     exponents = [5, 6, 12, -2, -3, -6, -12, 1.5, 2.5, -0.5, -1.5]
-    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -1e30, 1e-2, 300]
-    x = np.concatenate([special, 3 * normal(100)]).astype(dtype)
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -1e30, 1e-2, 300, 2e19, 1e155]
+    with np.errstate(over="ignore"):
+        x = np.concatenate([special, 3 * normal(100)]).astype(dtype)
     function = gk.jit(
         lambda x: [(x**power, gk.grad(lambda x, power=power: (x**power).sum())(x)) for power in exponents]
     )
@@ -246,7 +249,9 @@ def test_small_whole_and_half_powers_are_products_with_the_range_of_pow(dtype):
             powers = np.full_like(wide, power)
             expected = [(wide**powers).astype(dtype), (power * wide ** (powers - 1)).astype(dtype)]
         for found, wanted in zip(results, expected):
-            np.testing.assert_allclose(found, wanted, rtol=8 * np.finfo(dtype).eps, atol=64 * np.finfo(dtype).tiny)
+            np.testing.assert_allclose(
+                found, wanted, rtol=8 * np.finfo(dtype).eps, atol=16 * np.finfo(dtype).smallest_subnormal
+            )
         np.testing.assert_array_equal(np.signbit(results[0].numpy()[:4]), np.signbit(expected[0][:4]))
     assert not any("pow" in operations_of(kernel) for kernel in statements(function, Kernel))
 
@@ -311,3 +316,29 @@ def test_float64_sines_of_near_and_far_angles():
     found = gk.jit(lambda x: gk.stack([gk.sin(x), gk.cos(x)]))(x).numpy()
     np.testing.assert_allclose(found, expected, rtol=5e-16)
     assert np.signbit(found[0, 50])
+
+
+def test_outside_a_loop_a_scattered_sum_is_complete_before_it_is_added():
+    table, rows = np.full(10_000, 2.0**24, np.float32), np.zeros(1000, int)
+    assert gk.jit(lambda table, rows: table + gk.grad(lambda x: x[rows].sum())(table))(table, rows)[0] == 2**24 + 1000
+
+
+@pytest.mark.parametrize("place", [0, 3, 7, 9])
+def test_a_zero_pivot_spreads_no_infinity_from_its_row(place):
+    a = np.triu(normal(19, 19, dtype=np.float64))
+    a[place, place], a[place, 18] = 0, np.inf
+    a[:place] = np.eye(19)[:place]
+    assert gk.jit(gk.linalg.det)(a) == 0
+
+
+def test_the_factors_of_a_matrix_with_zero_columns_multiply_back():
+    a = normal(21, 21, dtype=np.float64) * ~np.isin(np.arange(21), [2, 7, 8, 12])
+    factors, order, _ = (part.numpy() for part in gk.jit(lambda a: list(map(wrap, lu(read(a)))))(a))
+    np.testing.assert_allclose((np.tril(factors, -1) + np.eye(21)) @ np.triu(factors), a[order], atol=1e-12)
+
+
+def test_a_running_sum_keeps_what_follows_a_cancellation():
+    rows = np.zeros((4, 200), np.float32)
+    rows[0, :11], rows[1, :5], rows[2, 60:63] = [1e8, -1e8, *[1] * 9], [-3e38, 3e38, 3e38, -3e38, 1], [1, np.inf, 1]
+    rows[3] = 0.1
+    np.testing.assert_array_equal(gk.jit(gk.cumsum)(rows, 1), np.cumsum(rows, 1, np.float64).astype(np.float32))

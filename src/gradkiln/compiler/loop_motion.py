@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradkiln.compiler.simplify import transform
+from gradkiln.compiler.simplify import transform, uniform_value
 from gradkiln.core.batching import batch
 from gradkiln.core.body import Body, cut, reapply, trace_body
 from gradkiln.core.node import RESULT, Node, has_effects
 from gradkiln.core.traversal import dependents, ordered
+from gradkiln.primitives.arithmetic import add
 from gradkiln.primitives.body_rules import pick, spread
 from gradkiln.primitives.contraction import CONTRACT
+from gradkiln.primitives.indexing import SCATTER, scatter
 from gradkiln.primitives.loop_sums import STACK_LIMIT, sink_products
 from gradkiln.primitives.loops import SCAN, Scan
 
@@ -98,9 +100,35 @@ def move_products(body: Body) -> Body:
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         if node.primitive is not SCAN or node.params["length"] < 2:
             return reapply(node, inputs)
-        return sink_products(*_hoist(Scan.of(**node.params), list(inputs)))
+        return sink_products(*_hoist(_scattering_in_place(Scan.of(**node.params)), list(inputs)))
 
     return transform(body, rule)
+
+
+def _scattering_in_place(loop: Scan) -> Scan:
+    """Each step adds a lookup's derivative to the rows of the total that it read, and touches no others."""
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
+        found = node.primitive is add and (_scattered_onto(*inputs) or _scattered_onto(*inputs[::-1]))
+        return found or reapply(node, inputs)
+
+    has_scatters = any(node.primitive is SCATTER for node in loop.body.steps)
+    return replace(loop, body=transform(loop.body, rule)) if has_scatters else loop
+
+
+def _scattered_onto(total: Node, x: Node) -> Node | None:
+    """`total + x`, if `x` is a few additions to zeros."""
+    additions: list[list[Node]] = []
+    while x.value is None and x.primitive is SCATTER and x.params["accumulate"] and len(additions) < 8:
+        x, *addition = x.inputs
+        additions.append(addition)
+    touched = sum(math.prod(updates.shape) for updates, *_ in additions)
+    is_zero = bool(additions) and x.value is not None and uniform_value(x.value) == 0
+    if not is_zero or total.shape != x.shape or 8 * touched > math.prod(x.shape):
+        return None
+    for updates, *indices in reversed(additions):
+        total = scatter(total, indices, updates, accumulate=True)
+    return total
 
 
 def _hoist(loop: Scan, operands: list[Node]) -> tuple[Scan, list[Node]]:

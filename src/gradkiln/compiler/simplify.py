@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +17,6 @@ from gradkiln.core.node import Node, has_effects, scalar
 from gradkiln.core.shapes import without
 from gradkiln.primitives import arithmetic, logic
 from gradkiln.primitives.contraction import CONTRACT, contract
-from gradkiln.primitives.indexing import SCATTER, scatter
 from gradkiln.primitives.movement import (
     ASSEMBLE,
     RESHAPE,
@@ -121,31 +122,16 @@ def _power(node: Node, x: Node, y: Node) -> Node | None:
     exponent = None if y.value is None or node.dtype.kind != "f" else uniform_value(y.value)
     if exponent is None or not 0 < abs(exponent) <= _LARGEST_POWER or 2 * exponent % 1:
         return None
-    whole, half = divmod(abs(float(exponent)), 1)
-    if half:
+    whole = int(abs(exponent))
+    if is_half := whole != abs(exponent):
         x = where(logic.equal(x, -math.inf), math.inf, x + 0)  # pow takes -0 as 0, and -inf as inf.
-        product = sqrt(x) * arithmetic.whole_power(x, int(whole)) if whole else sqrt(x)
-    else:
-        product = arithmetic.whole_power(x, int(whole))
-    return broadcast_to(product if exponent > 0 else 1 / product, node.shape)
-
-
-def _scattered_onto(total: Node, x: Node) -> Node | None:
-    """`total + x` without touching every element, if `x` is a few additions to zeros: the derivative of a lookup."""
-    additions: list[list[Node]] = []
-    while _made_by(x, SCATTER) and x.params["accumulate"] and total.shape == x.shape and len(additions) < 8:
-        x, *addition = x.inputs
-        additions.append(addition)
-    touched = sum(math.prod(updates.shape) for updates, *_ in additions)
-    if not additions or not _is(x, 0) or 8 * touched > math.prod(x.shape):
-        return None
-    for updates, *indices in reversed(additions):
-        total = scatter(total, indices, updates, accumulate=True)
-    return total
-
-
-def _add(node: Node, x: Node, y: Node) -> Node | None:
-    return _scattered_onto(x, y) or _scattered_onto(y, x)
+    if exponent > 0:
+        factors = [arithmetic.whole_power(x, whole)] if whole else []
+        return broadcast_to(functools.reduce(operator.mul, factors + [sqrt(x)] if is_half else factors), node.shape)
+    # In steps, since the whole divisor may overflow where the result is still a subnormal.
+    root = 1 / arithmetic.whole_power(x, whole // 2) if whole > 1 else scalar(1, x.dtype)
+    divisors = [x] * (whole % 2) + ([sqrt(x)] if is_half else [])
+    return broadcast_to(functools.reduce(operator.truediv, divisors, root * root), node.shape)
 
 
 def _where(node: Node, condition: Node, chosen: Node, otherwise: Node) -> Node | None:
@@ -213,7 +199,6 @@ def _overlap_add(node: Node, x: Node) -> Node | None:
 
 
 _RULES: dict[Any, Callable[..., Node | None]] = {
-    arithmetic.add: _add,
     arithmetic.multiply: _multiply,
     power: _power,
     arithmetic.divide: _divide,
