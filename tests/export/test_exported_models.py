@@ -94,6 +94,10 @@ def test_every_target_is_right_on_this_machine_with_and_without_vectors(target, 
         run_self_test(export, flags=flags)
 
 
+def test_the_self_test_allows_float32_rounding_in_a_float64_result(tmp_path):
+    run_self_test(gk.export_c(lambda x: gk.tanh(x).astype(gk.float64), normal(64), path=tmp_path, self_test=True))
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_the_source_itself_turns_contraction_off(compiler, tmp_path):
     def difference(a, b, c, d):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradkiln.backends.c.syntax import TYPES, braces, literal
+from gradkiln.core.body import Body
+from gradkiln.core.node import bodies_of
 from gradkiln.formats.c_export.capture import Function, Variable
 from gradkiln.formats.c_export.header import by_value, leading_parameters
 from gradkiln.formats.c_export.library import Entry, Library
@@ -51,12 +53,20 @@ def _largest(arrays: Sequence[np.ndarray]) -> float:
     return max((float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays), default=0.0)
 
 
+def _computes_in_float32(body: Body) -> bool:
+    return any(step.dtype is not None and step.dtype == np.float32 for step in body.steps) or any(
+        _computes_in_float32(inner) for step in body.steps for inner in bodies_of(step)
+    )
+
+
 class _Writer:
     def __init__(self, library: Library) -> None:
         self.library = library
         self.definitions: list[str] = []
         self.names: dict[object, str] = {}
         self.float_types: set[str] = set()
+        # A float64 result may come from float32 arithmetic, also by way of another function's state.
+        self.is_mixed = any(_computes_in_float32(entry.function.body) for entry in library.entries)
 
     def _recorded(self, array: np.ndarray) -> str:
         key = array.dtype, array.tobytes()
@@ -77,7 +87,7 @@ class _Writer:
         if dtype.kind != "f":
             return f"memcmp({found}, {recorded}, sizeof {recorded})"
         self.float_types.add(TYPES[dtype])
-        margin = literal(slack * _TOLERANCES[dtype.itemsize] * (scale + 0.01), dtype)
+        margin = literal(slack * _TOLERANCES[4 if self.is_mixed else dtype.itemsize] * (scale + 0.01), dtype)
         return f"gk_{TYPES[dtype]}s_differ({found}, {step}, {recorded}, {expected.size}, {margin})"
 
     def call(self, entry: Entry, recording: Recording, number: int) -> list[str]:
