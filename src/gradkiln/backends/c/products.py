@@ -152,7 +152,11 @@ class ProductWriter:
 
     def _tile(self, height: int, width: int, right_step: int, unrolled: bool) -> str:
         """A function that forms `tiles` tiles of sums, one below the other."""
-        product, kind, offsets = self.product, self.suffix, self._offsets(width)
+        product, offsets = self.product, self._offsets(width)
+        kinds = [self.suffix] * len(offsets)
+        # Some processors take two turns over a 512-bit vector, and one over the half that may do for a ragged edge.
+        if self.lanes * self.itemsize == 64 and 0 < width % self.lanes <= self.lanes // 2:
+            kinds[-1], offsets[-1] = f"half_{self.suffix}", width - self.lanes // 2
         row_stride, inner = product.left.strides[-2], product.depth[1:]
         cells = [(f"sum{row}_{vector}", row, vector) for row in range(height) for vector in range(len(offsets))]
         counters = [f"k{number}" for number in range(len(product.depth))]
@@ -160,12 +164,14 @@ class ProductWriter:
         right_terms = list(zip(counters, [right_step, *[axis.right for axis in inner]]))
         step = [
             f"const {self.type} *x = left + {affine(0, left_terms)}, *y = right + {affine(0, right_terms)};",
-            f"gk_vector_{kind} {', '.join(f'y{vector}' for vector in range(len(offsets)))};",
             *[
-                f"GK_LOAD({kind}, y{vector}, y + {offset}); GK_HOLD(y{vector});"
-                for vector, offset in enumerate(offsets)
+                f"gk_vector_{kind} y{vector}; GK_LOAD({kind}, y{vector}, y + {offset}); GK_HOLD(y{vector});"
+                for vector, (kind, offset) in enumerate(zip(kinds, offsets))
             ],
-            *[f"GK_MULTIPLY_ADD({kind}, {name}, x[{row * row_stride}], y{vector});" for name, row, vector in cells],
+            *[
+                f"GK_MULTIPLY_ADD({kinds[vector]}, {name}, x[{row * row_stride}], y{vector});"
+                for name, row, vector in cells
+            ],
         ]
         if self.tiling.prefetches:
             ahead = [(_TERMS_AHEAD * right_step + offset) * self.itemsize for offset in offsets]
@@ -173,11 +179,13 @@ class ProductWriter:
             step += [f"GK_PREFETCH((const void *)((uintptr_t)y + {distance}));" for distance in ahead]
         for position in reversed(range(len(counters))):
             step = self._over_terms(position, step, unrolled and position == len(inner) and len(cells) < _LONG_STEP)
-        places = [(name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells]
-        lines = [f"gk_vector_{kind} {', '.join(f'{name} = GK_ZERO' for name, _ in places)};", *step]
+        places = [
+            (kinds[vector], name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells
+        ]
+        lines = [f"gk_vector_{kind} {name} = GK_ZERO;" for kind, name, _ in places] + step
         if self.blocked:
-            lines += braces("if (add)", [f"GK_ADD_FROM({kind}, {name}, {place});" for name, place in places])
-        lines += [f"GK_STORE({kind}, {place}, {name});" for name, place in places]
+            lines += braces("if (add)", [f"GK_ADD_FROM({kind}, {name}, {place});" for kind, name, place in places])
+        lines += [f"GK_STORE({kind}, {place}, {name});" for kind, name, place in places]
         parameters = [f"const {self.type} *left", f"const {self.type} *right", f"{self.type} *sums"]
         advance = [f"left += {height * row_stride}", f"sums += {height * self.sum_stride}"]
         for number, access in enumerate(self.streams):
