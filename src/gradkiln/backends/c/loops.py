@@ -33,8 +33,8 @@ def positions(kernel: Kernel) -> list[str]:
     return [f"i{axis}" for axis in range(len(kernel.sizes))]
 
 
-def over_row(count: int, lines: Sequence[str]) -> list[str]:
-    return braces(f"GK_INDEPENDENT for ({'int' if count < 2**30 else 'int64_t'} j = 0; j < {count}; j++)", lines)
+def over_row(count: int, lines: Sequence[str], index: str = "int") -> list[str]:
+    return braces(f"GK_INDEPENDENT for ({index} j = 0; j < {count}; j++)", lines)
 
 
 def _whole_and_tail(kernel: Kernel, count: int, target: Target) -> tuple[int, int]:
@@ -70,7 +70,7 @@ def along_row(
 
     whole, tail = _whole_and_tail(kernel, count, target)
     if not tail:
-        return over_row(count, work("j"))
+        return over_row(count, work("j"), index_type(kernel))
     # The end goes first, but what it writes in place waits until the elements that it overlaps have been read.
     end, read = f"({count - tail} + j)", {access.buffer for access in kernel.reads()}
     point = point_at(end)
@@ -78,6 +78,6 @@ def along_row(
     late = {store: f"late{number}" for number, store in enumerate(in_place)}
     lines = [f"{TYPES[store.value.dtype]} {name}[{tail}];" for store, name in late.items()]
     held = [f"{name}[j] = {point.stored(store)};" for store, name in late.items()]
-    lines += over_row(tail, work(end, without=in_place) + held) + over_row(whole, work("j"))
+    lines += over_row(tail, work(end, without=in_place) + held) + over_row(whole, work("j"), index_type(kernel))
     stored = [f"{point.element(store.access)} = {name}[j];" for store, name in late.items()]
     return braces("", lines + over_row(tail, stored)) if late else lines
