@@ -5,17 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from gradkiln.compiler.program import (
-    Branch,
-    Call,
-    Kernel,
-    Loop,
-    Parallel,
-    Product,
-    Program,
-    Statement,
-    walk,
-)
+from gradkiln.compiler.program import Branch, Call, Kernel, Loop, Parallel, Product, Program, Statement, walk
 from gradkiln.primitives.transcendental import INLINE_COST
 
 _POLL_CYCLES = 50_000_000
@@ -43,22 +33,21 @@ def bytes_touched(kernel: Kernel) -> int:
 def vectorises(kernel: Kernel) -> bool:
     """False if anything in it has to be done for one element at a time, and then all of it will be."""
     gathers = any(load.operands and load.access and load.access.strides[-1:] != (1,) for load in kernel.loads())
-    calls = any(getattr(item.operation, "cost", 0) > INLINE_COST for item in kernel.expressions)
+    calls = any(item.cost > INLINE_COST for item in kernel.expressions)
     return not (gathers or calls or kernel.fallible)
 
 
 def needs_vectors(kernel: Kernel) -> bool:
     """Whether it takes a function such as exp of whole vectors, and would be several times slower on scalars."""
-    costs = (getattr(item.operation, "cost", 0) for item in kernel.expressions)
-    return kernel.points >= 4 and INLINE_COST in costs and vectorises(kernel)
+    return kernel.points >= 4 and any(item.cost == INLINE_COST for item in kernel.expressions) and vectorises(kernel)
 
 
 def cycles(statement: Statement) -> float:
     """A rough figure for one core with 32-byte vectors."""
     if isinstance(statement, Kernel):
-        each = sum(
-            getattr(item.operation, "cost", 1) * max(item.dtype.itemsize, 4) for item in statement.expressions
-        ) + 8 * len(statement.stores)
+        each = sum(item.cost * max(item.dtype.itemsize, 4) for item in statement.expressions) + 8 * len(
+            statement.stores
+        )
         if isinstance(statement, Product):
             each += statement.length * statement.left.buffer.dtype.itemsize
         return 4 + statement.points * each / 64

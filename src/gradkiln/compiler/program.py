@@ -79,6 +79,11 @@ class Expression:
     access: Access | None = None
     detail: Any = None
 
+    @property
+    def cost(self) -> int:
+        """Roughly how many additions it is worth."""
+        return getattr(self.operation, "cost", 1)
+
 
 @dataclass(eq=False, slots=True)
 class Store:
