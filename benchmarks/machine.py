@@ -25,14 +25,17 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def peak_flops(cores: int) -> float:
-    """Float32 FLOP/s of that many copies of a multiply-add loop, running at once."""
+def peak_flops(cores: list[int]) -> float:
+    """Float32 FLOP/s of a multiply-add loop on each of these cores at once."""
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "peak"), Path(__file__).with_name("peak.c")
         compiler = shlex.split(os.environ.get("CC", "cc"))
         subprocess.run([*compiler, "-O3", native, "-ffp-contract=fast", source, "-o", program], check=True)
-        copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(cores)]
+        copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in cores]
+        if hasattr(os, "sched_setaffinity"):  # Or two copies may share a core for as long as they last.
+            for copy, core in zip(copies, cores, strict=True):
+                os.sched_setaffinity(copy.pid, {core})
         return sum(float(copy.communicate()[0]) for copy in copies)
 
 
@@ -40,12 +43,12 @@ def describe() -> dict[str, Any]:
     """The processor, its measured peak, and the versions of the libraries compared."""
     information = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", information.read_text()) if information.exists() else []
-    cores = len(available_cores())
+    cores = available_cores()
     return {
         "processor": names[0] if names else platform.machine(),
-        "cores": cores,
+        "cores": len(cores),
         "peak_flops": peak_flops(cores),
-        "peak_flops_one_core": peak_flops(1),
+        "peak_flops_one_core": peak_flops(cores[:1]),
         "versions": {"python": platform.python_version()}
         | {
             name: package.version
