@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -98,8 +99,10 @@ class Source:
 
 
 def _effort(function: str) -> int:
-    """A tile is long, but leaves the C compiler nothing to vectorise."""
-    return len(function) // (6 if "GK_MULTIPLY_ADD" in function else 1)
+    """The C compiler's time, fitted to GCC's: a tile is unrolled, and each math routine is inlined and vectorised."""
+    if "GK_MULTIPLY_ADD" in function:
+        return 2 * len(function)
+    return 2000 + len(function) + 2500 * len(re.findall(r"gk_\w+_f\d\d\(", function))
 
 
 def timed_statements(program: Program) -> list[Statement]:
