@@ -75,6 +75,24 @@ def test_the_ragged_end_of_a_row_is_updated_in_place_once(target, dtype):
         np.testing.assert_array_equal(total, (second.numpy() - 1).sum(axis=1))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(101, 33, 85), (2, 53, 64, 100), (203, 271, 41), (97, 601, 90), (128, 9, 72)])
+def test_a_product_that_updates_a_large_array(target, dtype, shape):
+    *batch, rows, terms, columns = shape
+    left, right = whole_numbers(*batch, rows, terms, dtype=dtype), whole_numbers(*batch, terms, columns, dtype=dtype)
+    before = whole_numbers(*batch, rows, columns, dtype=dtype)
+    state = gk.tensor(before)
+
+    @gk.jit
+    def update(left, right):
+        change = left @ right
+        state.sub_(2 * change)
+        return change
+
+    np.testing.assert_array_equal(update(left, right), left @ right)
+    np.testing.assert_array_equal(state, before - 2 * (left @ right))
+
+
 def test_transposed_copies_of_every_type(target):
     kinds = ["bool", "int8", "uint16", "int32", "uint32", "int64", "float32", "float64"]
     arrays = [whole_numbers(19, 37, dtype=kind) for kind in kinds]

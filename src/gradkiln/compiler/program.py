@@ -194,6 +194,7 @@ class Tiling:
     block_rows: int
     block_vectors: int
     block_depth: int  # Along the outermost summed axis.
+    by_tile: bool  # Whether the epilogue follows each tile instead of each block.
     packs: bool  # Whether each panel of the right operand is copied before use.
     prefetches: bool  # Whether a panel leaves the first-level cache between tiles, and each vector is a line to await.
     unrolls: bool  # Whether it takes enough of the program's time to be worth longer code.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gradkiln.compiler.axes import remap
 from gradkiln.compiler.cost import total_cycles
-from gradkiln.compiler.program import Buffer, Parallel, Product, Statement, Tile, Tiling, walk
+from gradkiln.compiler.program import Access, Buffer, Parallel, Product, Statement, Tile, Tiling, walk
 from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.core.dtypes import DType
 
@@ -78,6 +78,17 @@ def stores_directly(product: Product) -> bool:
     return len(product.expressions) == len(product.stores) == 1 and store.access.strides[-1] == 1
 
 
+def far_streams(product: Product) -> list[Access]:
+    """The epilogue's arrays that are too large for the first-level cache, to be fetched while the sums are formed."""
+    loaded = [load.access for load in product.loads() if load.access and not load.operands]
+    return [
+        access
+        for access in dict.fromkeys(loaded + product.writes())
+        if access.strides[-1] == 1 and access.strides[-2] and access.buffer.kind != "iota"
+        if access.buffer.size * access.buffer.dtype.itemsize >= 1 << 15
+    ][:4]
+
+
 def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) -> None:
     dtype = product.left.buffer.dtype
     columns = vector_axis(product)
@@ -115,26 +126,32 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     whole = math.lcm(height, last.rows)  # Only the last block may end in a short tile.
     block_rows = min(row_count, whole * -(-row_count // (whole * -(-row_count // most_rows))))
     block_vectors = (32 if passes > 1 else 16) // width * width
-    if vectors - last.vectors < block_vectors or (stores_directly(product) and (passes == 1 or packs)):
+    # What a tile has fetched would leave the first-level cache again before the end of its block.
+    by_tile = passes == 1 and panel_terms >= 32 and bool(far_streams(product)) and not stores_directly(product)
+    if by_tile or vectors - last.vectors < block_vectors or (stores_directly(product) and (passes == 1 or packs)):
         block_vectors = vectors
     prefetches = (
         target.vector_bytes == ALIGNMENT and len(product.depth) == 1 and block_depth * width * ALIGNMENT > 1 << 14
     )
-    product.tiling = Tiling(tile, last, block_rows, block_vectors, block_depth, packs, prefetches, unrolls)
+    product.tiling = Tiling(tile, last, block_rows, block_vectors, block_depth, by_tile, packs, prefetches, unrolls)
     size = scratch_sums(product, lanes) + packs * panel_terms * max(width, last.vectors) * lanes
     product.scratch = Buffer("temporary", dtype, size, private=threaded) if size else None
 
 
 def scratch_sums(product: Product, lanes: int) -> int:
-    """How many elements of the scratch buffer hold a block of sums."""
+    """How many elements of the scratch buffer hold sums that await the epilogue."""
     assert product.tiling is not None
-    return 0 if stores_directly(product) else product.tiling.block_rows * scratch_stride(product, lanes)
+    tiling = product.tiling
+    rows = max(tiling.tile.rows, tiling.last.rows) if tiling.by_tile else tiling.block_rows
+    return 0 if stores_directly(product) else rows * scratch_stride(product, lanes)
 
 
 def scratch_stride(product: Product, lanes: int) -> int:
     """The distance between rows of sums: never a large power of two."""
     assert product.tiling is not None
     tiling = product.tiling
+    if tiling.by_tile:
+        return max(tiling.tile.vectors, tiling.last.vectors) * lanes
     vectors = tiling.block_vectors + max(tiling.last.vectors - tiling.tile.vectors, 0)
     vectors = min(vectors, -(-product.sizes[-1] // lanes))
     return (vectors + 2 * (vectors % 16 == 0)) * lanes

@@ -11,7 +11,7 @@ from gradkiln.backends.c.loops import along_row, index_type, nest, positions
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, vector_for
 from gradkiln.compiler.program import Access, Product
 from gradkiln.compiler.target import ALIGNMENT, Target
-from gradkiln.compiler.tiling import scratch_stride, scratch_sums, stores_directly
+from gradkiln.compiler.tiling import far_streams, scratch_stride, scratch_sums, stores_directly
 
 Define = Callable[[str, str, list[str]], str]
 """(kind, parameters, body) -> the name of a function with them, which is defined only once."""
@@ -19,12 +19,8 @@ Define = Callable[[str, str, list[str]], str]
 _GROUPS = (4, 5, 3, 2)
 """By how many terms a tile's loop may be unrolled, best first."""
 _LONG_STEP = 16
-"""With so many multiply-adds for each term, unrolling only gives the C compiler more to do."""
+"""With so many multiply-adds for each term, unrolling by more than two only gives the C compiler more to do."""
 _TERMS_AHEAD = 8
-
-
-def _is_far(access: Access) -> bool:
-    return access.buffer.kind != "iota" and access.buffer.size * access.buffer.dtype.itemsize >= 1 << 15
 
 
 class ProductWriter:
@@ -37,13 +33,7 @@ class ProductWriter:
         self.type, (self.suffix, self.lanes) = TYPES[dtype], vector_for(self.columns, dtype, target)
         self.direct = stores_directly(product)
         self.sum_stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
-        # The epilogue's arrays that are too large for the first-level cache are fetched while the sums are formed.
-        streams = dict.fromkeys(
-            [load.access for load in product.loads() if load.access and not load.operands] + product.writes()
-        )
-        self.streams = [
-            access for access in streams if access.strides[-1] == 1 and access.strides[-2] and _is_far(access)
-        ][:4]
+        self.streams = far_streams(product)
         self.blocked = self.tiling.block_depth < product.depth[0].size
 
     def lines(self) -> list[str]:
@@ -83,19 +73,24 @@ class ProductWriter:
         return f"{base} + {affine(offset, [*zip(names, access.strides), *terms])}"
 
     def _block(self, widths: tuple[int, ...]) -> list[str]:
-        product, size, step = self.product, self.product.depth[0].size, self.tiling.block_depth
+        size, step = self.product.depth[0].size, self.tiling.block_depth
         lines = self._runs("panel", widths, int, self._panel)
         if self.blocked:
             terms = f"const int terms = {size} - term < {step} ? (int)({size} - term) : {step};"
             lines = braces(f"for ({self.index} term = 0; term < {size}; term += {step})", [terms, *lines])
-        if self.direct:
+        if self.direct or self.tiling.by_tile:
             return lines
+        return lines + self._epilogue("row", "rows", "column", sum(widths))
+
+    def _epilogue(self, row: str, rows: str, column: str, width: int) -> list[str]:
+        """Finish the sums in the scratch buffer, the first of which is that of `row` and `column`."""
+        product = self.product
 
         def point_at(place: str) -> Point:
-            places = [*positions(product)[:-2], "(row + r)", f"(column + {place})"]
+            places = [*positions(product)[:-2], f"({row} + r)", f"({column} + {place})"]
             return Point(product, self.pointer, places, f"scratch[r*{self.sum_stride} + {place}]")
 
-        return lines + braces("for (int r = 0; r < rows; r++)", along_row(product, sum(widths), self.target, point_at))
+        return braces(f"for (int r = 0; r < {rows}; r++)", along_row(product, width, self.target, point_at))
 
     def _panel(self, width: int) -> list[str]:
         product, outer = self.product, self.product.depth[0]
@@ -115,36 +110,56 @@ class ProductWriter:
                 copy.append(f"GK_STORE({self.suffix}, {packed} + k*{right_step} + {offset}, part);")
             lines += braces(f"for ({self.index} k = 0; k < {'terms' if self.blocked else outer.size}; k++)", copy)
             right = packed
-        more = ["terms", "term > 0"] if self.blocked else []
-        starts = [(left, product.left.strides[-2]), (right, 0), (sums, self.sum_stride)]
+        starts = [(left, product.left.strides[-2]), (right, 0)]
+        starts += [("scratch", 0) if self.tiling.by_tile else (sums, self.sum_stride)]
         starts += [(self._start(access, ("panel", 1)), access.strides[-2]) for access in self.streams]
-        arguments = [*[start for start, _ in starts], f"rows / {height}", *more]
-        lines.append(f"{self._tile(height, width, right_step, self.tiling.unrolls)}({', '.join(arguments)});")
-        if rest := self.rows % height:
-            arguments = [*[f"{start} + (rows - {rest})*{stride}" for start, stride in starts], "1", *more]
-            short = self._tile(rest, width, right_step, self.tiling.unrolls and 8 * rest >= self.rows)
-            lines.append(f"if (rows % {height}) {short}({', '.join(arguments)});")
-        return lines
+
+        def form(height: int, top: str, tiles: str) -> str:
+            unrolled = self.tiling.unrolls and (height != rest or 8 * rest >= self.rows)
+            arguments = [f"{start} + {top}*{stride}" if top and stride else start for start, stride in starts]
+            arguments += [tiles, "terms", "term > 0"] if self.blocked else [tiles]
+            return f"{self._tile(height, width, right_step, unrolled)}({', '.join(arguments)});"
+
+        rest = self.rows % height
+        if not self.tiling.by_tile:
+            lines.append(form(height, "", f"rows / {height}"))
+            return lines + ([f"if (rows % {height}) {form(rest, f'(rows - {rest})', '1')}"] if rest else [])
+        count, call = str(height), form(height, "top", "1")
+        if rest:
+            count = f"(top + {height} <= rows ? {height} : {rest})"
+            call = f"if (top + {height} <= rows) {call} else {form(rest, 'top', '1')}"
+        finish = self._epilogue("row + top", count, "column + panel", width)
+        return lines + braces(f"for (int top = 0; top < rows; top += {height})", [call, *finish])
 
     def _offsets(self, width: int) -> list[int]:
         """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
         return [min(offset, width - self.lanes) for offset in range(0, width, self.lanes)]
 
-    def _over_terms(self, position: int, step: list[str], unrolled: bool) -> list[str]:
-        """The loop along one summed axis. Unrolling it leaves more of the instructions for multiply-adds."""
+    def _over_terms(
+        self, position: int, step: list[str], groups: Sequence[int], parts: int, start: list[str]
+    ) -> list[str]:
+        """The loop along one summed axis. Unrolling it leaves more of the instructions for multiply-adds.
+
+        If there are several `parts`, each begins with `start`.
+        """
         counter, size = f"k{position}", self.product.depth[position].size
         blocked = self.blocked and position == 0
         limit = "terms" if blocked else size
         if position == len(self.product.depth) - 1 > 0 and size <= 3:
             return braces(f"GK_UNROLL for (int {counter} = 0; {counter} < {size}; {counter}++)", step)
         common = math.gcd(size, self.tiling.block_depth) if blocked else size
-        if not unrolled or size < 8:
-            return braces(f"GK_ROLLED for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", step)
-        group = next((count for count in _GROUPS if common % count == 0), _GROUPS[0])
-        inside = braces(
-            f"GK_UNROLL for (int j = 0; j < {group}; j++)", [f"const {self.index} {counter} = first + j;", *step]
-        )
-        lines = braces(f"GK_ROLLED for ({self.index} first = 0; first + {group} <= {limit}; first += {group})", inside)
+        group = next((count for count in groups if common % count == 0), groups[0]) if size >= 8 else 1
+        first, inside = counter, step
+        if group > 1:
+            first, each = "first", [f"const {self.index} {counter} = first + j;", *step]
+            inside = braces(f"GK_UNROLL for (int j = 0; j < {group}; j++)", each)
+        if parts == 1:
+            loop = f"{self.index} {first} = 0; {first} + {group} <= {limit}; {first} += {group}"
+            lines = braces(f"GK_ROLLED for ({loop})", inside)
+        else:
+            part = [*start, f"const int end = {limit} / {group} * (part + 1) / {parts} * {group};"]
+            part += braces(f"GK_ROLLED for (; {first} < end; {first} += {group})", inside)
+            lines = braces(f"GK_ROLLED for ({self.index} part = 0, {first} = 0; part < {parts}; part++)", part)
         if common % group:
             rest = f"{counter} = {limit} / {group} * {group}; {counter} < {limit}; {counter}++"
             lines += braces(f"GK_ROLLED for ({self.index} {rest})", step)
@@ -177,8 +192,19 @@ class ProductWriter:
             ahead = [(_TERMS_AHEAD * right_step + offset) * self.itemsize for offset in offsets]
             # As an integer, since it may lie past the array's end.
             step += [f"GK_PREFETCH((const void *)((uintptr_t)y + {distance}));" for distance in ahead]
+        fetches = [
+            f"GK_PREFETCH(ahead{number} + part*{access.strides[-2]} + {min(start + line, width) - 1});"
+            for number, access in enumerate(self.streams)
+            for line in [ALIGNMENT // access.buffer.dtype.itemsize]
+            for start in range(0, width, line)
+        ]
+        # A core awaits only so many lines at once, so the rows of the streams are asked for one at a time.
+        parts = height if fetches and not inner and self.tiling.block_depth >= 4 * height else 1
+        groups = (1,) if not unrolled else _GROUPS if len(cells) < _LONG_STEP else (2,)
         for position in reversed(range(len(counters))):
-            step = self._over_terms(position, step, unrolled and position == len(inner) and len(cells) < _LONG_STEP)
+            step = self._over_terms(position, step, groups if position == len(inner) else (1,), parts, fetches)
+        if fetches and parts == 1:
+            step[:0] = braces(f"GK_ROLLED for (int part = 0; part < {height}; part++)", fetches)
         places = [
             (kinds[vector], name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells
         ]
@@ -189,11 +215,8 @@ class ProductWriter:
         parameters = [f"const {self.type} *left", f"const {self.type} *right", f"{self.type} *sums"]
         advance = [f"left += {height * row_stride}", f"sums += {height * self.sum_stride}"]
         for number, access in enumerate(self.streams):
-            name, stride, line = f"ahead{number}", access.strides[-2], ALIGNMENT // access.buffer.dtype.itemsize
-            parameters.append(f"const {TYPES[access.buffer.dtype]} *{name}")
-            advance.append(f"{name} += {height * stride}")
-            ends = [min(start + line, width) - 1 for start in range(0, width, line)]
-            lines[:0] = [f"GK_PREFETCH({name} + {row * stride + end});" for row in range(height) for end in ends]
+            parameters.append(f"const {TYPES[access.buffer.dtype]} *ahead{number}")
+            advance.append(f"ahead{number} += {height * access.strides[-2]}")
         parameters += ["int tiles", "int terms", "int add"] if self.blocked else ["int tiles"]
         body = braces("while (tiles--)", [*lines, f"if (tiles) {', '.join(advance)};"])
         return self.define("tile", ", ".join(parameters), body)
