@@ -1,5 +1,6 @@
 """Each compiler, none at all, and one that fails, hangs or is interrupted."""
 
+import functools
 import importlib.util
 import os
 import platform
@@ -18,6 +19,7 @@ import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import cli, nn, optim
 from gradkiln.backends.c import runtime, toolchain
+from gradkiln.compiler.cost import is_mostly_scalar
 from gradkiln.backends.c.toolchain import CompilerError
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses shell scripts and /proc")
@@ -83,6 +85,13 @@ def test_each_compiler_agrees_with_eager(compiler, flags, monkeypatch):
         np.testing.assert_allclose(found, value, rtol=1e-5, atol=1e-6)
     for found, value in zip(exact, expected_exact):
         np.testing.assert_array_equal(found, value)
+
+    # A loop of scalars is compiled with other flags.
+    orbit = gk.jit(lambda x: gk.scan(lambda x, _: (3.9 * x * (1 - x), None), x, length=10_000)[0])
+    last = functools.reduce(lambda x, _: 3.9 * x * (1 - x), range(10_000), 0.3)
+    assert orbit(np.array(0.3)).item() == last
+    assert is_mostly_scalar(orbit.program())
+    assert not is_mostly_scalar(step.program())
 
 
 @slow

@@ -70,6 +70,14 @@ def total_cycles(block: Sequence[Statement], runs: int = 1) -> Iterator[tuple[Ke
             yield from total_cycles(inner, runs * (count or _GUESSED_STEPS))
 
 
+def is_mostly_scalar(program: Program) -> bool:
+    """Whether nearly all its time goes on arithmetic with single numbers, as in a small differential equation."""
+    totals = dict(total_cycles(program.statements))
+    scalars = [kernel for kernel in totals if kernel.points < 4]
+    operations = sum(totals.pop(kernel) / cycles(kernel) * len(kernel.expressions) for kernel in scalars)
+    return operations > 16 * sum(totals.values()) + 10_000
+
+
 def add_polling(program: Program) -> None:
     for loop in walk(program.statements):
         if isinstance(loop, Loop) and (loop.selector is not None or cycles(loop) > 4 * _POLL_CYCLES):

@@ -16,7 +16,7 @@ from gradkiln.backends.c.render import HOST_FAILED, INTERRUPTED, Source, Table, 
 from gradkiln.backends.c.runtime import HostFunction, Runtime, as_builtin, get_num_threads
 from gradkiln.backends.c.toolchain import Toolchain
 from gradkiln.backends.executable import Caller, Executable, allocate, raise_check_failure
-from gradkiln.compiler.cost import cycles
+from gradkiln.compiler.cost import cycles, is_mostly_scalar
 from gradkiln.compiler.pipeline import compile_body
 from gradkiln.compiler.program import Program
 from gradkiln.core.body import Body
@@ -70,7 +70,9 @@ class NativeExecutable(Executable):
         self.table[layout.runtime] = ctypes.addressof(self.runtime)
         self._is_brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
         *units, last = source.units(min(get_num_threads(), 1 + sum(map(len, source.parts)) // _UNIT_CHARACTERS))
-        load = functools.partial(toolchain.load, *units, last + entry)
+        load = functools.partial(
+            (toolchain.for_scalars() if is_mostly_scalar(program) else toolchain).load, *units, last + entry
+        )
         connect = functools.partial(self.runtime.connect, toolchain, serial=timed is not None)
         self.library = side_by_side(load, connect) if hosted else load()
         self.call = self.caller(())

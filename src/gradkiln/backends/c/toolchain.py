@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _ctypes
 import contextlib
+import copy
 import ctypes
 import errno
 import functools
@@ -54,6 +55,10 @@ _GCC = [
     "-fno-tree-pre",
     "-fno-tree-sink",
 ]
+_NARROWER = "-mprefer-vector-width=256"
+"""A few 512-bit instructions lower some processors' clock for all that follows."""
+_UNTUNED = "-mtune=generic"
+"""Tuned for one processor, GCC spills floats to integer registers in the middle of a chain of operations."""
 
 
 class CompilerError(RuntimeError):
@@ -99,6 +104,14 @@ class Toolchain:
         self.registers = 32 if macros & {"__AVX512F__", "__aarch64__"} else 16
         flags += [f"-mprefer-vector-width={8 * self.vector_bytes}"] if "__AVX__" in macros else []
         self.flags = flags + ([] if "__clang__" in macros else _GCC) + extra
+        narrower = [_NARROWER] + [_UNTUNED] * ("__clang__" not in macros) if "__AVX512F__" in macros else []
+        self._scalar_flags = flags + narrower + self.flags[len(flags) :]
+
+    def for_scalars(self) -> Toolchain:
+        """The same compiler, set for a program that has little use for vectors."""
+        twin = copy.copy(self)
+        twin.flags = self._scalar_flags
+        return twin
 
     def target(self, threads: int) -> Target:
         return Target(self.vector_bytes, self.registers, threads)
