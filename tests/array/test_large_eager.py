@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import platform
 
 import numpy as np
 import pytest
+from subprocesses import run
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
@@ -104,3 +106,24 @@ def test_two_derivatives_of_a_recurrence_whose_weights_are_used_both_ways_round(
         found.append([value.detach().numpy() for value in (*first, weight.grad, bias.grad)])
     for ours, theirs in zip(*found):
         np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="depends on glibc's malloc")
+def test_a_repeated_step_uses_the_same_pages_again(tmp_path):
+    code = """
+    import resource
+
+    import gradkiln as gk
+
+    def step(x):
+        for _ in range(20):
+            x = gk.tanh(x)
+        return x.sum()
+
+    faults = []
+    for _ in range(6):
+        gk.grad(step)(gk.ones(100_000))
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+    assert faults[-1] - faults[2] < 2000, faults  # One step touches that many.
+    """
+    run(tmp_path, code)

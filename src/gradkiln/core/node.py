@@ -30,6 +30,10 @@ _quiet = contextvars.Context()
 _quiet.run(np.seterr, all="ignore")
 quietly = _quiet.copy
 
+# glibc gives freed memory back to the system, and each eager step would fault it in again. It keeps twice as much as
+# the largest block that it has seen freed, of those up to 32 MiB (see mallopt(3)). This one is never touched.
+np.empty(31 << 20, np.uint8)
+
 
 class Node:
     """One value of a computation. What it stands for never changes, and nothing writes to its array.
