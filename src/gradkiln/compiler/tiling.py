@@ -89,6 +89,13 @@ def far_streams(product: Product) -> list[Access]:
     ][:4]
 
 
+def _may_straddle(product: Product, target: Target) -> bool:
+    """Whether vectors of a large right operand may lie across cache lines, as those of a caller's NumPy array do."""
+    buffer, size = product.right.buffer, product.right.buffer.dtype.itemsize
+    is_foreign = buffer.kind == "slot" and not buffer.is_state
+    return buffer.size * size >= 1 << 18 and (is_foreign or product.depth[-1].right * size % target.vector_bytes > 0)
+
+
 def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) -> None:
     dtype = product.left.buffer.dtype
     columns = vector_axis(product)
@@ -120,7 +127,7 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     block_depth += -block_depth % 4 * (passes > 1 and inner_length == 1)  # For the loop to unroll evenly.
     panel_terms = block_depth * inner_length
     crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
-    packs = crowded and len(product.depth) == 1 and row_count >= 8 * height
+    packs = (crowded or _may_straddle(product, target)) and len(product.depth) == 1 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
     most_rows = (44 if packs else 20 if passes > 1 else 16) * height if large else 4 * height
     whole = math.lcm(height, last.rows)  # Only the last block may end in a short tile.
