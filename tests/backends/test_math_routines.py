@@ -15,6 +15,7 @@ import pytest
 from scipy import special
 
 import gradkiln
+from gradkiln.backends.c.headers import definitions_for
 
 HEADERS = Path(gradkiln.__file__).parent / "backends/c/include/math"
 COMPILER = shlex.split(os.environ.get("CC", "cc"))
@@ -54,35 +55,42 @@ FUNCTIONS = {
     "erf": (erf, 2.5),
     "sin": (np.sin, 2.5),
     "cos": (np.cos, 2.5),
+    "tan": (np.tan, 4.5),
+    "log2": (np.log2, 2.5),
+    "log10": (np.log10, 2.5),
+    "sinh": (np.sinh, 3),
+    "cosh": (np.cosh, 3),
+    "asinh": (np.arcsinh, 3),
+    "acosh": (np.arccosh, 3),
+    "atanh": (np.arctanh, 3),
+    "atan": (np.arctan, 2.5),
+    "asin": (np.arcsin, 4),
+    "acos": (np.arccos, 3),
+    "near_tan": (lambda x: np.tan(np.where(abs(x) <= 1e6, x, np.nan)), 4),
     "near_sin": (lambda x: np.sin(np.where(abs(x) <= 1e6, x, np.nan)), 2),
     "near_cos": (lambda x: np.cos(np.where(abs(x) <= 1e6, x, np.nan)), 2),
 }
-ROUTINES = [f"{name}_{suffix}" for name in FUNCTIONS for suffix in TYPES if (HEADERS / f"{name}_{suffix}.h").exists()]
+ROUTINES = [
+    f"{name}_{suffix}"
+    for name in FUNCTIONS
+    for suffix in TYPES
+    if "GK_INLINE" in definitions_for(f"gk_{name}_{suffix}(")
+]
 
 
 def source():
     """Every routine after the helpers that it names, and one plain loop for each."""
-    pasted = {}
-
-    def paste(name):
-        text = (HEADERS / f"{name}.h").read_text()
-        for helper in re.findall(r"gk_(\w+)\(", text):
-            if helper != name and helper not in pasted:
-                paste(helper)
-        pasted[name] = text
-
-    loops = []
+    loops = ""
     for routine in ROUTINES:
-        paste(routine)
         scalar = TYPES[routine[-3:]][0]
-        loops.append(
+        loops += (
             f"void map_{routine}({scalar} *__restrict y, const {scalar} *__restrict x, long blocks) {{\n"
             f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_{routine}(x[i]);\n}}\n"
         )
-    assert set(pasted) == {path.stem for path in HEADERS.glob("*.h") if not path.stem.endswith(("_i64", "_u64"))}
+    definitions = definitions_for(loops)
+    assert all(f"gk_{path.stem}(" in definitions for path in HEADERS.glob("*_f[36][24].h"))
     includes = "#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
-    inline = "#define GK_INLINE static inline __attribute__((always_inline))\n"
-    return includes + inline + "".join(pasted.values()) + "".join(loops)
+    return includes + "#define GK_INLINE static inline __attribute__((always_inline))\n" + definitions + loops
 
 
 def compile_source(*flags):
@@ -121,6 +129,7 @@ def arguments(dtype):
     lowest = np.log(float(info.smallest_subnormal))
     edges = [0, info.tiny, np.inf, 1e-17, 1e-8, 0.5**0.5, 2**0.5, 1 - 0.5**0.5, 2**0.5 - 1, 1, 4, 6, 10, 20, 40, 1e30]
     edges += [np.log(info.max), np.log(info.tiny), lowest, lowest - np.log(2), *(np.arange(1, 12) * np.log(2) / 4)]
+    edges += [2**0.5 + 1, 2, 88, 709, 1e18, np.log(info.max) + np.log(2), np.sin(np.pi / 8), np.cos(np.pi / 8)]
     edges += [16.758503, 16.7658558]  # negated, the worst float32 arguments of sigmoid found: 3.54 and 3.44 ulp
     parts = [
         np.frombuffer(generator.bytes(count * info.bits // 8), dtype),
@@ -179,6 +188,12 @@ def test_exact_values(run, suffix):
         "log1p": [(0, 0), (-0.0, -0.0), (-1, -inf), (-2, nan), (-inf, nan), (inf, inf)],
         "tanh": [(0, 0), (-0.0, -0.0), (20, 1), (-20, -1), (inf, 1), (-inf, -1)],
         "sigmoid": [(0, 0.5), (200, 1), (-200 if suffix == "f32" else -800, 0), (inf, 1), (-inf, 0)],
+        "sinh": [(0, 0), (-0.0, -0.0), (1e4, inf), (-inf, -inf)],
+        "cosh": [(0, 1), (1e-20, 1), (-1e4, inf), (inf, inf)],
+        "acosh": [(1, 0), (0.5, nan), (-5, nan), (-1e30, nan), (inf, inf)],
+        "atanh": [(-0.0, -0.0), (1, inf), (-1, -inf), (2, nan), (inf, nan)],
+        "acos": [(1, 0), (-1, TYPES[suffix][1](np.pi)), (0, TYPES[suffix][1](np.pi / 2)), (2, nan), (-inf, nan)],
+        "asin": [(-0.0, -0.0), (1, TYPES[suffix][1](np.pi / 2)), (2, nan), (inf, nan)],
         "erf": [(0, 0), (-0.0, -0.0), (6, 1), (-6, -1), (inf, 1), (-inf, -1)],
     }
     if suffix == "f32":
@@ -202,6 +217,15 @@ def test_exactly_odd(run, routine):
     np.testing.assert_array_equal(run(routine, -x), -run(routine, x))
 
 
+@pytest.mark.parametrize("suffix", TYPES)
+def test_whole_powers_have_whole_logarithms(run, suffix):
+    info = np.finfo(TYPES[suffix][1])
+    exponents = np.arange(info.minexp - info.nmant, info.maxexp)
+    np.testing.assert_array_equal(run(f"log2_{suffix}", np.ldexp(1.0, exponents)), exponents)
+    exponents = range(int(np.log10(info.tiny)), int(np.log10(info.max)) + 1)
+    np.testing.assert_array_equal(run(f"log10_{suffix}", [float(f"1e{each}") for each in exponents]), exponents)
+
+
 def test_compiles_as_cpp():
     compile_source("-std=c++11", NATIVE, "-fsyntax-only", "-xc++", "-")
 
@@ -216,7 +240,8 @@ def test_every_routine_vectorises_with_avx2():
 
 
 @pytest.mark.parametrize("suffix", TYPES)
-def test_hypot_over_the_whole_range(suffix):
+@pytest.mark.parametrize(("name", "bound"), [("hypot", 1), ("atan2", 2.5)])
+def test_two_sides_over_the_whole_range(suffix, name, bound):
     _, dtype, wide = TYPES[suffix]
     info, generator = np.finfo(dtype), np.random.default_rng(0)
     exponents = generator.integers(info.minexp - info.nmant, info.maxexp, 20_000)
@@ -224,6 +249,7 @@ def test_hypot_over_the_whole_range(suffix):
     sides = np.ldexp(generator.uniform(-1, 1, (2, 20_000)), [exponents, exponents - generator.integers(0, 30, 20_000)])
     x, y = np.concatenate([sides, sides[::-1], special], axis=1).astype(dtype)
     with np.errstate(all="ignore"):
-        expected = np.hypot(x.astype(wide), y.astype(wide)).astype(dtype)
-    found = gradkiln.jit(gradkiln.hypot)(x, y).numpy()
-    np.testing.assert_allclose(found, expected, rtol=info.eps, atol=info.smallest_subnormal)
+        expected = getattr(np, name)(x.astype(wide), y.astype(wide)).astype(dtype)
+    found = gradkiln.jit(getattr(gradkiln, name))(x, y).numpy()
+    np.testing.assert_allclose(found, expected, rtol=bound * info.eps, atol=info.smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(found[found == found]), np.signbit(expected[expected == expected]))

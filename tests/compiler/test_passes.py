@@ -256,6 +256,31 @@ def test_small_whole_and_half_powers_are_products_with_the_range_of_pow(dtype):
     assert not any("pow" in operations_of(kernel) for kernel in statements(function, Kernel))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("degrees", [lambda xp: xp.arange(14), lambda xp: 5 - xp.arange(6), lambda _: np.array([7, 0])])
+def test_the_powers_of_a_polynomial_are_products(dtype, degrees):
+    x = np.concatenate([[0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -1e30, 300], 3 * normal(100)]).astype(dtype)[
+        :, None
+    ]
+    function = gk.jit(lambda x: gk.jvp(lambda x: x ** degrees(gk), (x,), (gk.ones_like(x),)))
+    values, slopes = function(x)
+    wide, powers = x.astype(np.longdouble), degrees(np)
+    with np.errstate(all="ignore"):
+        expected = (wide**powers).astype(dtype), (powers * wide ** np.maximum(powers - 1, 0)).astype(dtype)
+    close = {"rtol": 8 * np.finfo(dtype).eps, "atol": 16 * np.finfo(dtype).smallest_subnormal}
+    np.testing.assert_allclose(values, expected[0], **close)
+    np.testing.assert_array_equal(np.signbit(values.numpy()[:4]), np.signbit(expected[0][:4]))
+    np.testing.assert_allclose(slopes.numpy()[x[:, 0] == x[:, 0]], expected[1][x[:, 0] == x[:, 0]], **close)
+    assert not any("pow" in operations_of(kernel) for kernel in statements(function, Kernel))
+
+
+def test_the_derivative_of_a_roll_keeps_the_layout():
+    x = normal(40, 50)
+    function = gk.jit(gk.grad(lambda x: gk.sum(gk.roll(x, -1, axis=1) * x)))
+    np.testing.assert_array_equal(function(x), np.roll(x, -1, axis=1) + np.roll(x, 1, axis=1))
+    assert "gk_transpose" not in function.source()
+
+
 def test_the_derivative_of_lookups_in_a_loop_touches_only_their_rows():
     def loss(table, pairs):
         return gk.scan(lambda state, pair: (gk.tanh(state * table[pair[0]] + table[pair[1]]), None), table[0], pairs)[
@@ -275,11 +300,11 @@ def test_the_derivative_of_lookups_in_a_loop_touches_only_their_rows():
 
 
 def test_a_gather_or_a_call_to_libm_does_not_make_exp_scalar():
-    function = gk.jit(lambda x, y, index: gk.exp(x[index]) * gk.atan(y))
+    function = gk.jit(lambda x, y, index: gk.exp(x[index]) * 2**y)
     x, y, index = normal(7), normal(100), np.arange(100) % 7
-    np.testing.assert_allclose(function(x, y, index), np.exp(x[index]) * np.arctan(y), rtol=1e-5)
+    np.testing.assert_allclose(function(x, y, index), np.exp(x[index]) * 2**y, rtol=1e-5)
     (kernel,) = (kernel for kernel in statements(function, Kernel) if "exp" in operations_of(kernel))
-    assert "atan" not in operations_of(kernel)
+    assert "pow" not in operations_of(kernel)
     assert not any(load.operands for load in kernel.loads())
 
 
@@ -312,9 +337,10 @@ def test_gradients_of_narrow_and_strided_convolutions(channels, size, stride, th
 def test_float64_sines_of_near_and_far_angles():
     x = np.concatenate([10 * normal(50, dtype=np.float64), [-0.0, 1e6, -1000000.1, 1e22, -1e300, np.inf, np.nan]])
     with np.errstate(invalid="ignore"):
-        expected = np.array([np.sin(x), np.cos(x)])
-    found = gk.jit(lambda x: gk.stack([gk.sin(x), gk.cos(x)]))(x).numpy()
-    np.testing.assert_allclose(found, expected, rtol=5e-16)
+        expected = np.array([np.sin(x), np.cos(x), np.tan(x)])
+    found = gk.jit(lambda x: gk.stack([gk.sin(x), gk.cos(x), gk.tan(x)]))(x).numpy()
+    np.testing.assert_allclose(found[:2], expected[:2], rtol=5e-16)
+    np.testing.assert_allclose(found[2], expected[2], rtol=1e-15)
     assert np.signbit(found[0, 50])
 
 

@@ -100,6 +100,12 @@ def memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf))
 
 
+def following(leader: View, axes: Sequence[int]) -> list[int]:
+    """The axes that the leader moves along in its order among themselves, and the others in their places."""
+    led = iter(axis for axis in memory_order(leader.strides) if leader.strides[axis])
+    return [next(led) if leader.strides[axis] else axis for axis in axes]
+
+
 def _run_length(shape: Shape, order: Sequence[int], views: Sequence[View]) -> int:
     """How many innermost elements one plain loop can cover in all the views."""
     length, inner = 1, order[-1]
@@ -119,9 +125,7 @@ def elementwise_order(shape: Shape, views: Sequence[View], lanes: int, wanted: i
     """The layout for a result: its largest operand's, unless another innermost axis is cheaper or `wanted` later."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     leader = max(views, key=lambda view: (view.buffer.kind != "iota") * view.own_size)
-    # The axes that the leader has keep its order among themselves; the others stay in place.
-    led = iter(axis for axis in memory_order(leader.strides) if leader.strides[axis])
-    order = [next(led) if leader.strides[axis] else axis for axis in axes]
+    order = following(leader, axes)
     total = math.prod(shape)
 
     def cost(candidate: list[int]) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.compiler.builder import Builder, constant_view, load
-from gradkiln.compiler.layout import View, dense_view, elementwise_order, is_scattered, memory_order
+from gradkiln.compiler.layout import View, dense_view, elementwise_order, following, is_scattered, memory_order
 from gradkiln.compiler.products import lower_product
 from gradkiln.compiler.program import Branch, Buffer, Call, Counter, Expression, Loop, Program, Stage, Store
 from gradkiln.compiler.target import Target
@@ -151,7 +151,7 @@ def _elementwise(lowering: _Lowering, node: Node, *views: View, operation: Any =
 
 
 def _wave(lowering: _Lowering, node: Node, view: View) -> View:
-    """A float64 sine or cosine: a polynomial on whole vectors, then libm for the rare angles beyond its reach."""
+    """Float64 trigonometry: a polynomial on whole vectors, then libm for the rare angles beyond its reach."""
     if node.dtype != float64 or view.own_size < 4 or lowering.target.lanes(float64) < 2:
         return _elementwise(lowering, node, view)
     name = node.primitive.name
@@ -236,6 +236,8 @@ def _assemble(lowering: _Lowering, node: Node, base: View, *pieces: View) -> Vie
         return base
     leader = max((base, *pieces), key=lambda view: view.own_size)
     order = memory_order(leader.strides) if leader.own_size > 1 and node.shape else None
+    if order and 8 * sum(piece.size for piece in pieces) <= base.size:  # One column says nothing about all the rest.
+        order = following(leader, range(node.ndim))
     if lowering.wanted_axis(node) == node.ndim - 1 and leader.own_size < 128:
         order = None
     result = lowering.temporary(node.shape, node.dtype, order)
@@ -384,6 +386,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "iota": lambda lowering, node: dense_view(Buffer("iota", node.dtype, node.shape[0]), node.shape),
     "sin": _wave,
     "cos": _wave,
+    "tan": _wave,
     "windows": _windows,
     "overlap_add": _overlap_add,
     "assemble": _assemble,

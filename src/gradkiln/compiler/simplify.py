@@ -13,12 +13,13 @@ import numpy as np
 from gradkiln.compiler.target import NARROW
 from gradkiln.core.basics import broadcast_to, reshape, where, zeros
 from gradkiln.core.body import Body, map_bodies, reapply, rewrite, trace_body
-from gradkiln.core.node import Node, has_effects, scalar
+from gradkiln.core.node import Node, constant, has_effects, scalar
 from gradkiln.core.shapes import without
 from gradkiln.primitives import arithmetic, logic
 from gradkiln.primitives.contraction import CONTRACT, contract
 from gradkiln.primitives.movement import (
     ASSEMBLE,
+    IOTA,
     RESHAPE,
     SLICE,
     TRANSPOSE,
@@ -36,6 +37,7 @@ Rule = Callable[[Node, tuple[Node, ...]], Any]
 
 _LARGEST_POWER = 13
 """Each factor may add half a unit in the last place to the error."""
+_COUNTING = (logic.CAST, arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.negative)
 
 
 def transform(body: Body, rule: Rule) -> Body:
@@ -117,10 +119,38 @@ def _divide(node: Node, x: Node, y: Node) -> Node | None:
     return broadcast_to(x if divisor == 1 else x * (1 / float(divisor)), node.shape)  # Exact, for a power of two.
 
 
+def _known(node: Node) -> np.ndarray | None:
+    """A constant's value, or that of a little arithmetic on a short `arange`."""
+    if node.value is not None:
+        return node.value
+    pending = [node]
+    for step in pending:
+        is_plain = step.primitive is IOTA or step.primitive.rearranges or step.primitive in _COUNTING
+        if not is_plain or len(pending) > 8 or math.prod(step.shape) > 1024:
+            return None
+        pending += [operand for operand in step.inputs if operand.value is None]
+    return Body([], [node]).evaluate([])[0]
+
+
+def _whole_powers(node: Node, x: Node, exponents: np.ndarray) -> Node | None:
+    """Powers such as those of a polynomial and its derivative, as products of the squares that their bits pick."""
+    if exponents.size > 1024 or not np.isin(exponents, range(-1, _LARGEST_POWER + 1)).all():
+        return None
+    whole, result = np.maximum(exponents, 0).astype(int), scalar(1, x.dtype)
+    if (exponents < 0).any():
+        result = where(constant(exponents < 0), 1 / x, 1)
+    for bit in range(int(whole.max(initial=0)).bit_length()):
+        result, x = result * where(constant(whole >> bit & 1 == 1), x, 1), x * x
+    return broadcast_to(result, node.shape)
+
+
 def _power(node: Node, x: Node, y: Node) -> Node | None:
     """A small whole or half power as products, which vectorise. Derivatives were taken before, at pow's full range."""
-    exponent = None if y.value is None or node.dtype.kind != "f" else uniform_value(y.value)
-    if exponent is None or not 0 < abs(exponent) <= _LARGEST_POWER or 2 * exponent % 1:
+    if node.dtype.kind != "f" or (exponents := _known(y)) is None:
+        return None
+    if (exponent := uniform_value(exponents)) is None:
+        return _whole_powers(node, x, exponents)
+    if not 0 < abs(exponent) <= _LARGEST_POWER or 2 * exponent % 1:
         return None
     whole = int(abs(exponent))
     if is_half := whole != abs(exponent):

@@ -16,13 +16,9 @@ INLINE_COST = 16
 """That of a polynomial routine, which vectorises. What costs more is a call to libm."""
 
 
-def _inline(name: str, evaluate: Rule, partial: Rule) -> Elementwise:
-    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({{0}})", partial, cost=INLINE_COST)
-
-
-def _libm(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
+def _inline(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
     operands = ", ".join(f"{{{position}}}" for position in range(len(partials)))
-    return define_elementwise(name, evaluate, f"{name}{{f}}({operands})", *partials, cost=100)
+    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({operands})", *partials, cost=INLINE_COST)
 
 
 _SIGMOID_NUMBERS = {size: (np.array(40, f"f{size}"), np.array(1, f"f{size}")) for size in (4, 8)}
@@ -45,19 +41,19 @@ log1p = _inline("log1p", np.log1p, lambda change, result, x: change / (1 + x))
 tanh = _inline("tanh", np.tanh, lambda change, result, x: change * (1 - result * result))
 sigmoid = _inline("sigmoid", _sigmoid, lambda change, result, x: change * (result * (1 - result)))
 
-log2 = _libm("log2", np.log2, lambda change, result, x: change / (x * math.log(2)))
-log10 = _libm("log10", np.log10, lambda change, result, x: change / (x * math.log(10)))
+log2 = _inline("log2", np.log2, lambda change, result, x: change / (x * math.log(2)))
+log10 = _inline("log10", np.log10, lambda change, result, x: change / (x * math.log(10)))
 sin: Elementwise = _inline("sin", np.sin, lambda change, result, x: change * cos(x))
 cos: Elementwise = _inline("cos", np.cos, lambda change, result, x: -change * sin(x))
-tan = _libm("tan", np.tan, lambda change, result, x: change * (1 + result * result))
-asin = _libm("asin", np.arcsin, lambda change, result, x: change / sqrt((1 - x) * (1 + x)))
-acos = _libm("acos", np.arccos, lambda change, result, x: -change / sqrt((1 - x) * (1 + x)))
-atan = _libm("atan", np.arctan, lambda change, result, x: change / (1 + x * x))
-sinh: Elementwise = _libm("sinh", np.sinh, lambda change, result, x: change * cosh(x))
-cosh: Elementwise = _libm("cosh", np.cosh, lambda change, result, x: change * sinh(x))
-asinh = _libm("asinh", np.arcsinh, lambda change, result, x: change / hypot(x, 1))
-acosh = _libm("acosh", np.arccosh, lambda change, result, x: change / (sqrt(x - 1) * sqrt(x + 1)))
-atanh = _libm("atanh", np.arctanh, lambda change, result, x: change / ((1 - x) * (1 + x)))
+tan = _inline("tan", np.tan, lambda change, result, x: change * (1 + result * result))
+asin = _inline("asin", np.arcsin, lambda change, result, x: change / sqrt((1 - x) * (1 + x)))
+acos = _inline("acos", np.arccos, lambda change, result, x: -change / sqrt((1 - x) * (1 + x)))
+atan = _inline("atan", np.arctan, lambda change, result, x: change / (1 + x * x))
+sinh: Elementwise = _inline("sinh", np.sinh, lambda change, result, x: change * cosh(x))
+cosh: Elementwise = _inline("cosh", np.cosh, lambda change, result, x: change * sinh(x))
+asinh = _inline("asinh", np.arcsinh, lambda change, result, x: change / hypot(x, 1))
+acosh = _inline("acosh", np.arccosh, lambda change, result, x: change / (sqrt(x - 1) * sqrt(x + 1)))
+atanh = _inline("atanh", np.arctanh, lambda change, result, x: change / ((1 - x) * (1 + x)))
 
 
 def _direction(side: Node, length: Node) -> Node:
@@ -69,15 +65,13 @@ def _over_square(side: Node, length: Node) -> Node:
     return side / length / length
 
 
-hypot: Elementwise = define_elementwise(
+hypot: Elementwise = _inline(
     "hypot",
     np.hypot,
-    "gk_hypot_{t}({0}, {1})",
     lambda change, result, x, y: change * _direction(x, result),
     lambda change, result, x, y: change * _direction(y, result),
-    cost=INLINE_COST,
 )
-atan2 = _libm(
+atan2 = _inline(
     "atan2",
     np.arctan2,
     lambda change, result, y, x: change * _over_square(x, hypot(x, y)),

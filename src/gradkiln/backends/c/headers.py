@@ -15,7 +15,7 @@ _FOLDER = Path(__file__).parent / "include"
 _CALL = re.compile(r"\bgk_(\w+)\(")
 _TYPED_NAME = re.compile(r"(\w+?)_((?:half_)?([^_]+))")
 _BY_SUFFIX = {suffix(dtype): dtype for dtype in TYPES}
-_FROM_LIBM = {"sin_f64": "sin", "cos_f64": "cos"}
+_FROM_LIBM = {"sin_f64": "sin", "cos_f64": "cos", "tan_f64": "tan"}
 
 
 @functools.cache

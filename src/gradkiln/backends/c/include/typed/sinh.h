@@ -1,0 +1,6 @@
+/* exp(|x|) overflows before the result does, so near there it is the square of exp(|x| / 2). */
+GK_INLINE GK_T GK_NAME(GK_T x) {
+  const GK_T a = GK_F(fabs)(x), half = (GK_T)0.5, limit = GK_SIZE == 4 ? 88 : 709;
+  const GK_T excess = gk_expm1_GK_S(gk_blend_GK_S(a > limit, half * a, a));
+  return GK_F(copysign)(gk_blend_GK_S(a > limit, half * excess * excess, half * (excess + excess / (excess + 1))), x);
+}
