@@ -11,6 +11,7 @@ from gradkiln.compiler.lowering import lower
 from gradkiln.compiler.memory import plan_memory
 from gradkiln.compiler.packing import repeat_packing
 from gradkiln.compiler.program import Program
+from gradkiln.compiler.regions import split_regions
 from gradkiln.compiler.simplify import decompose, simplify, transform
 from gradkiln.compiler.slicing import push_slices
 from gradkiln.compiler.splitting import split_reductions
@@ -48,7 +49,8 @@ def _restructure(body: Body) -> Body:
 
 
 def _shape_for_kernels(body: Body) -> Body:
-    return simplify(push_slices(split_reductions(push_slices(_inside(inline_constants(body), _shape_for_kernels)))))
+    body = push_slices(_inside(inline_constants(body), _shape_for_kernels))
+    return simplify(push_slices(split_reductions(split_regions(body))))
 
 
 def optimize(body: Body) -> Body:

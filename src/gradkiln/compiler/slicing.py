@@ -16,7 +16,7 @@ Box = tuple[Place, Shape]
 _MOST_BOXES = 9
 
 
-def _operand_box(node: Node, position: int, box: Box) -> Box:
+def operand_box(node: Node, position: int, box: Box) -> Box:
     """The part of an operand from which a part of `node` is computed."""
     operand = node.inputs[position]
     if node.primitive is CONTRACT:
@@ -43,7 +43,7 @@ def push_slices(body: Body) -> Body:
             pushed.add(node)
             for position, operand in enumerate(node.inputs):
                 for box in own:
-                    part = _operand_box(node, position, box)
+                    part = operand_box(node, position, box)
                     if part[1] == operand.shape:
                         whole.add(operand)
                     boxes.setdefault(operand, {})[part] = None
@@ -61,7 +61,7 @@ def push_slices(body: Body) -> Body:
         if node in pushed:
             return {
                 box: reapply(
-                    node, tuple(part_of(new, _operand_box(node, position, box)) for position, new in enumerate(inputs))
+                    node, tuple(part_of(new, operand_box(node, position, box)) for position, new in enumerate(inputs))
                 )
                 for box in boxes[node]
             }

@@ -1,0 +1,82 @@
+"""Arithmetic on rolled, padded and joined arrays, which is compiled region by region."""
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.compiler.program import Kernel, walk
+
+
+def whole_numbers(generator, *shape):
+    return generator.integers(-3, 4, shape).astype(np.float64)
+
+
+def moved(xp, x, kind, axis, by):
+    before = (slice(None),) * axis
+    if kind == "roll":
+        return xp.roll(x, by, axis=axis)
+    kept = x[*before, abs(by) :]
+    if kind == "edge":
+        return xp.concat([x[*before, : abs(by)] + 1, kept], axis=axis)
+    widths = [((by, 0) if by > 0 else (0, -by)) if own == axis else (0, 0) for own in range(x.ndim)]
+    return xp.pad(kept, widths, constant_values=by)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_stencils_and_their_gradients(seed):
+    generator = np.random.default_rng(seed)
+    shape = [(1500,), (50, 61), (3, 40, 50)][seed % 3]
+    axes = [axis for axis, size in enumerate(shape) if size > 3]
+    moves = [
+        (
+            str(generator.choice(["roll", "edge", "pad"])),
+            int(generator.choice(axes)),
+            int(generator.choice([-2, -1, 1])),
+        )
+        for _ in range(4)
+    ]
+    x, row, direction = (whole_numbers(generator, *own) for own in (shape, shape[-1:], shape))
+
+    def stencil(xp, x):
+        first = moved(xp, x, *moves[0]) * row - moved(xp, x, *moves[1])
+        return first, xp.where(row > 0, first, x) + moved(xp, first, *moves[2]) * moved(xp, x, *moves[3])
+
+    def step(x):
+        return stencil(gk, x), gk.grad(lambda x: stencil(gk, x)[1].sum())(x)
+
+    values, gradient = gk.jit(step)(x)
+    np.testing.assert_array_equal(values, stencil(np, x))
+    # The sum is quadratic, so a central difference is exact.
+    difference = (stencil(np, x + direction)[1] - stencil(np, x - direction)[1]).sum() / 2
+    assert (gradient.numpy() * direction).sum() == difference
+
+
+def test_a_laplacian_needs_no_temporaries():
+    def laplacian(xp, u):
+        return sum(xp.roll(u, by, axis=axis) for by in (1, -1) for axis in (0, 1)) - 4 * u
+
+    u = whole_numbers(np.random.default_rng(0), 60, 50)
+    function = gk.jit(lambda u: laplacian(gk, u))
+    np.testing.assert_array_equal(function(u), laplacian(np, u))
+    kernels = [statement for statement in walk(function.program().statements) if isinstance(statement, Kernel)]
+    assert {access.buffer.kind for kernel in kernels for access in kernel.writes()} == {"slot"}
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_stencil_may_overwrite_what_it_reads(in_a_loop):
+    def advance(xp, u):
+        return xp.roll(u, 1, axis=0) - xp.roll(u, -1, axis=1) + u
+
+    expected = whole_numbers(np.random.default_rng(0), 300, 310)
+    state = gk.tensor(expected)
+
+    @gk.jit
+    def step():
+        state[...] = (
+            gk.scan(lambda u, _: (advance(gk, u), None), state, length=3)[0] if in_a_loop else advance(gk, state)
+        )
+
+    step()
+    for _ in range(3 if in_a_loop else 1):
+        expected = advance(np, expected)
+    np.testing.assert_array_equal(state, expected)
