@@ -87,6 +87,11 @@ def source():
             f"void map_{routine}({scalar} *__restrict y, const {scalar} *__restrict x, long blocks) {{\n"
             f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_{routine}(x[i]);\n}}\n"
         )
+    for suffix, (scalar, *_) in TYPES.items():
+        loops += (
+            f"void map_near_pow_{suffix}({scalar} *__restrict y, const {scalar} *__restrict x, long blocks) {{\n"
+            f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_near_pow_{suffix}(y[i], x[i]);\n}}\n"
+        )
     definitions = definitions_for(loops)
     assert all(f"gk_{path.stem}(" in definitions for path in HEADERS.glob("*_f[36][24].h"))
     includes = "#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
@@ -233,7 +238,7 @@ def test_compiles_as_cpp():
 @pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="reads x86-64 ELF assembly")
 def test_every_routine_vectorises_with_avx2():
     assembly = compile_source("-std=c99", *OPTIMISE, "-march=haswell", "-S", "-o", "-", "-xc", "-").stdout
-    for routine in ROUTINES:
+    for routine in [*ROUTINES, "near_pow_f32", "near_pow_f64"]:
         body = re.search(rf"^map_{routine}:(.*?)\.size", assembly, re.DOTALL | re.MULTILINE)[1]
         assert re.search(r"vfn?madd\d+p[sd].*ymm", body), routine
         assert "call" not in body, routine
@@ -253,3 +258,55 @@ def test_two_sides_over_the_whole_range(suffix, name, bound):
     found = gradkiln.jit(getattr(gradkiln, name))(x, y).numpy()
     np.testing.assert_allclose(found, expected, rtol=bound * info.eps, atol=info.smallest_subnormal)
     np.testing.assert_array_equal(np.signbit(found[found == found]), np.signbit(expected[expected == expected]))
+
+
+@pytest.mark.parametrize("suffix", TYPES)
+def test_powers_over_the_whole_range(suffix):
+    _, dtype, wide = TYPES[suffix]
+    info, generator, count = np.finfo(dtype), np.random.default_rng(0), 20_000
+    if np.finfo(wide).nmant <= info.nmant:
+        pytest.skip("needs a long double wider than double")
+    bases = [np.exp(generator.uniform(-spread, spread, count)) for spread in (1e-5, 0.4, 3, np.log(info.max))]
+    sizes = generator.choice([0.002, 1.1], 4 * count) * generator.uniform(-1, 1, 4 * count) * np.log(info.max)
+    x = np.concatenate(bases)
+    y = sizes / np.log(x)
+    values = [
+        0,
+        -0.0,
+        1,
+        -1,
+        2,
+        -2,
+        3,
+        -3,
+        0.5,
+        -2.5,
+        2.0**51 + 1,
+        1e30,
+        info.max,
+        info.tiny / 4,
+        np.inf,
+        -np.inf,
+        np.nan,
+    ]
+    x, y = np.concatenate([[x, y], [-x, y.round()], np.reshape(np.meshgrid(values, values), (2, -1))], 1).astype(dtype)
+    found = gradkiln.jit(gradkiln.pow)(x, y).numpy()
+    with np.errstate(all="ignore"):
+        exact = x.astype(wide) ** y.astype(wide)
+        rounded = exact.astype(dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    found, exact = found[finite], exact[finite]
+    np.testing.assert_array_equal(np.signbit(found), np.signbit(exact))
+    assert np.ldexp(np.abs(found - exact), info.nmant + 1 - np.frexp(np.maximum(abs(exact), info.tiny))[1]).max() < 1
+
+
+@pytest.mark.parametrize("suffix", TYPES)
+def test_powers_that_fit_are_exact(suffix):
+    dtype = TYPES[suffix][1]
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    whole = [(x, y, x**y) for x in range(-3000, 3000) for y in range(54) if abs(x**y) <= limit]
+    roots = [(x * x, y / 2, x**y) for x, y, _ in whole if x > 0]
+    twos = [(2, y, 2.0**y) for y in range(-126, 128)]
+    x, y, expected = np.array(whole + roots + twos, dtype).T
+    np.testing.assert_array_equal(gradkiln.jit(gradkiln.pow)(x, y), expected)

@@ -304,7 +304,7 @@ def test_a_gather_or_a_call_to_libm_does_not_make_exp_scalar():
     x, y, index = normal(7), normal(100), np.arange(100) % 7
     np.testing.assert_allclose(function(x, y, index), np.exp(x[index]) * 2**y, rtol=1e-5)
     (kernel,) = (kernel for kernel in statements(function, Kernel) if "exp" in operations_of(kernel))
-    assert "pow" not in operations_of(kernel)
+    assert "far_pow" not in operations_of(kernel)
     assert not any(load.operands for load in kernel.loads())
 
 

@@ -150,14 +150,17 @@ def _elementwise(lowering: _Lowering, node: Node, *views: View, operation: Any =
     )
 
 
-def _wave(lowering: _Lowering, node: Node, view: View) -> View:
-    """Float64 trigonometry: a polynomial on whole vectors, then libm for the rare angles beyond its reach."""
-    if node.dtype != float64 or view.own_size < 4 or lowering.target.lanes(float64) < 2:
-        return _elementwise(lowering, node, view)
-    name = node.primitive.name
-    near = _elementwise(lowering, node, view, operation=Stage(name, f"gk_near_{name}_f64({{0}})", INLINE_COST))
-    far = Stage(f"far_{name}", f"{{1}} == {{1}} ? {{1}} : {name}({{0}})", INLINE_COST + 1)
-    return _elementwise(lowering, node, view, near, operation=far)
+def _near_then_far(lowering: _Lowering, node: Node, *views: View) -> View:
+    """A polynomial in float64 on whole vectors, then libm for the rare arguments beyond its reach."""
+    name, count = node.primitive.name, len(views)
+    lanes = lowering.target.lanes(float64)
+    pays = node.dtype.kind == "f" and lanes >= 4 if name == "pow" else node.dtype == float64 and lanes >= 2
+    if not pays or max(view.own_size for view in views) < 4:
+        return _elementwise(lowering, node, *views)
+    operands, found = ", ".join(f"{{{place}}}" for place in range(count)), f"{{{count}}}"
+    near = Stage(name, f"gk_near_{name}_{{t}}({operands})", INLINE_COST)
+    far = Stage(f"far_{name}", f"{found} == {found} ? {found} : {name}{{f}}({operands})", INLINE_COST + 1)
+    return _elementwise(lowering, node, *views, _elementwise(lowering, node, *views, operation=near), operation=far)
 
 
 def _checked_index(lowering: _Lowering, node: Node, view: View) -> View:
@@ -384,9 +387,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "broadcast_to": lambda lowering, node, view: view.broadcast(node.shape),
     "slice": lambda lowering, node, view: view.sliced(node.params["place"], node.shape),
     "iota": lambda lowering, node: dense_view(Buffer("iota", node.dtype, node.shape[0]), node.shape),
-    "sin": _wave,
-    "cos": _wave,
-    "tan": _wave,
+    **dict.fromkeys(("sin", "cos", "tan", "pow"), _near_then_far),
     "windows": _windows,
     "overlap_add": _overlap_add,
     "assemble": _assemble,
