@@ -28,6 +28,26 @@ GK_FUNCTION void GK_NAME(
         }
         return;
     }
+#elif GK_SHUFFLES && GK_VECTOR_BYTES >= 32 && GK_SIZE == 8
+    typedef GK_T four __attribute__((vector_size(32), aligned(8), may_alias));
+    if (rows >= 4) {
+        for (int64_t band = 0; band < columns; band += 8) for (int64_t i = 0; i < rows; i += 4) {
+            for (int64_t j = band; j < band + 8 && j < columns; j += 4) {
+                int64_t row = i + 4 > rows ? rows - 4 : i, column = j + 4 > columns ? columns - 4 : j;
+                const GK_T *in = from + row * from_stride + column;
+                GK_T *out = to + column * to_stride + row;
+                four a = *(const four *)in, b = *(const four *)(in + from_stride);
+                four c = *(const four *)(in + 2 * from_stride), d = *(const four *)(in + 3 * from_stride);
+                four even_ab = __builtin_shufflevector(a, b, 0, 4, 2, 6), odd_ab = __builtin_shufflevector(a, b, 1, 5, 3, 7);
+                four even_cd = __builtin_shufflevector(c, d, 0, 4, 2, 6), odd_cd = __builtin_shufflevector(c, d, 1, 5, 3, 7);
+                *(four *)out = __builtin_shufflevector(even_ab, even_cd, 0, 1, 4, 5);
+                *(four *)(out + to_stride) = __builtin_shufflevector(odd_ab, odd_cd, 0, 1, 4, 5);
+                *(four *)(out + 2 * to_stride) = __builtin_shufflevector(even_ab, even_cd, 2, 3, 6, 7);
+                *(four *)(out + 3 * to_stride) = __builtin_shufflevector(odd_ab, odd_cd, 2, 3, 6, 7);
+            }
+        }
+        return;
+    }
 #endif
     for (int64_t band = 0; band < columns; band += 8) for (int64_t row = 0; row < rows; row++) {
         for (int64_t column = band; column < band + 8 && column < columns; column++) {
