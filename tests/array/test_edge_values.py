@@ -144,3 +144,11 @@ def test_no_floating_point_mode_leaks_out():
     matrix = np.full((256, 256), 1e-20, np.float32)  # Large enough for threads, with subnormal products.
     assert gk.jit(lambda x: gk.tanh(x @ x))(matrix)[0, 0].item() == pytest.approx(256e-40, rel=1e-4, abs=0)
     assert tiny * scale == 1e-310
+
+
+@pytest.mark.parametrize("stage", [lambda function: function, gk.jit, gk.vmap])
+def test_an_integer_has_no_negative_powers(stage):
+    function, bases = stage(lambda x, y: x**y), gk.tensor([3, -2, 1])
+    assert function(bases, gk.tensor([2, 3, 0])).tolist() == [9, -8, 1]
+    with pytest.raises(ValueError, match="negative power"):
+        function(bases, gk.tensor([2, -1, 0]))

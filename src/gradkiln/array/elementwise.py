@@ -19,6 +19,7 @@ from gradkiln.core.dtypes import float64, int8, uint64
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.primitives import arithmetic, logic, transcendental
+from gradkiln.primitives.host import check
 
 Unary = Callable[[Any], Tensor]
 Binary = Callable[[Any, Any], Tensor]
@@ -234,6 +235,8 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
     base, exponent = promoted("pow", x1, x2)
     if base.dtype.kind != "f" and isinstance(x2, int) and x2 < 0:
         raise ValueError(f"pow: got {base.dtype} to the negative power {x2}; convert the base to a float type")
+    if exponent.dtype.kind == "i" and (exponent.value is None or (exponent.value < 0).any()):
+        check(exponent >= 0, "pow: got an integer to a negative power; convert the base to a float type", ValueError)
     return _combine("pow", _numeric(transcendental.power), [base, exponent])
 
 
