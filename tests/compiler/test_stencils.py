@@ -51,15 +51,33 @@ def test_random_stencils_and_their_gradients(seed):
     assert (gradient.numpy() * direction).sum() == difference
 
 
-def test_a_laplacian_needs_no_temporaries():
-    def laplacian(xp, u):
-        return sum(xp.roll(u, by, axis=axis) for by in (1, -1) for axis in (0, 1)) - 4 * u
+def laplacian(xp, u):
+    return sum(xp.roll(u, by, axis=axis) for by in (1, -1) for axis in (0, 1)) - 4 * u
 
+
+def kernels_of(function):
+    return [statement for statement in walk(function.program().statements) if isinstance(statement, Kernel)]
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_long_arithmetic_beside_a_stencil_is_not_repeated_for_each_region(follows):
+    def program(xp, u):
+        value = laplacian(xp, u) if follows else u
+        for _ in range(30):
+            value = xp.tanh(value)
+        return value if follows else value * laplacian(xp, u)
+
+    u = whole_numbers(np.random.default_rng(0), 60, 50)
+    function = gk.jit(lambda u: program(gk, u))
+    np.testing.assert_allclose(function(u), program(np, u), rtol=1e-13)
+    assert sum(str(item.operation) == "tanh" for kernel in kernels_of(function) for item in kernel.expressions) == 30
+
+
+def test_a_laplacian_needs_no_temporaries():
     u = whole_numbers(np.random.default_rng(0), 60, 50)
     function = gk.jit(lambda u: laplacian(gk, u))
     np.testing.assert_array_equal(function(u), laplacian(np, u))
-    kernels = [statement for statement in walk(function.program().statements) if isinstance(statement, Kernel)]
-    assert {access.buffer.kind for kernel in kernels for access in kernel.writes()} == {"slot"}
+    assert {access.buffer.kind for kernel in kernels_of(function) for access in kernel.writes()} == {"slot"}
 
 
 @pytest.mark.parametrize("in_a_loop", [False, True])

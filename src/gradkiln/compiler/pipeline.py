@@ -50,7 +50,8 @@ def _restructure(body: Body) -> Body:
 
 def _shape_for_kernels(body: Body) -> Body:
     body = push_slices(_inside(inline_constants(body), _shape_for_kernels))
-    return simplify(push_slices(split_reductions(split_regions(body))))
+    # Regions come last, or their slices would be pushed through all the arithmetic before them.
+    return simplify(split_regions(push_slices(split_reductions(body))))
 
 
 def optimize(body: Body) -> Body:

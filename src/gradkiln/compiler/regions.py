@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from typing import Any
 
 from gradkiln.compiler.simplify import transform
@@ -17,7 +18,7 @@ from gradkiln.primitives.movement import ASSEMBLE, Piece, assemble, take_slice
 _FEWEST_ELEMENTS = 1024
 _MOST_REGIONS = 25
 """Those of a five-point stencil's derivative."""
-_MOST_OPERATIONS = 2000
+_MOST_COST = 1500
 """Each region repeats its operations, which the C compiler would take too long over in an unrolled loop."""
 
 
@@ -39,6 +40,7 @@ def _needed_whole(body: Body) -> set[Node]:
 def _families(body: Body, needed_whole: set[Node]) -> list[list[Node]]:
     """Assembled arrays that only arithmetic of their shape reads, with all such arithmetic that follows from them."""
     family_of: dict[Node, list[Node]] = {}
+    uses = Counter(own for node in body.steps for own in node.inputs)
     for node in body.steps:
         if node.primitive is ASSEMBLE and node not in needed_whole and _is_plain(node):
             family_of[node] = [node]
@@ -51,6 +53,12 @@ def _families(body: Body, needed_whole: set[Node]) -> list[list[Node]]:
                     if family_of[other[0]] is not family:
                         family += other
                         family_of.update(dict.fromkeys(other, family))
+    for node in list(family_of):  # And each cheap term beside them, such as the centre of a stencil.
+        for own in node.inputs if node.primitive is not ASSEMBLE else ():
+            is_free = own.value is None and own not in needed_whole and own not in family_of
+            if is_free and _is_arithmetic(own) and own.primitive.cost == 1 and uses[own] == node.inputs.count(own):
+                family_of[own] = family_of[node]
+                family_of[node].append(own)
     return list({id(family): family for family in family_of.values()}.values())
 
 
@@ -84,7 +92,7 @@ def split_regions(body: Body) -> Body:
         return body
     needed_whole = _needed_whole(body)
     chosen = [(family, boxes) for family in _families(body, needed_whole) if (boxes := _regions(family))]
-    if not 0 < sum(len(family) * len(boxes) for family, boxes in chosen) <= _MOST_OPERATIONS:
+    if not 0 < sum(node.primitive.cost * len(boxes) for family, boxes in chosen for node in family) <= _MOST_COST:
         return body
     plans: dict[Node, tuple[list[Box], list[Any]]] = {}  # A family's regions, and its steps that are still to do.
     for family, boxes in chosen:
