@@ -38,15 +38,13 @@ _COMMON = [
     "-Werror=incompatible-pointer-types",
     "-Werror=int-conversion",
 ]
-# Kernels gain nothing from most of GCC's -O2 or from four passes of -O1, and with them it takes almost twice as long.
+# Kernels gain nothing from most of GCC's -O2 or from two passes of -O1, and with them it takes far longer.
 # The last three passes would turn selections into branches, and so stop loops from vectorising.
 _GCC = [
     "-pipe",
     "-O1",
     "-fno-tree-bit-ccp",
     "-fno-tree-dominator-opts",
-    "-fno-tree-dse",
-    "-fno-dse",
     "-fexpensive-optimizations",
     "-fpeel-loops",
     "--param=max-completely-peel-times=8",
