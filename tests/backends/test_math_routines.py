@@ -93,7 +93,8 @@ def source():
             f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_near_pow_{suffix}(y[i], x[i]);\n}}\n"
         )
     definitions = definitions_for(loops)
-    assert all(f"gk_{path.stem}(" in definitions for path in HEADERS.glob("*_f[36][24].h"))
+    stems = [path.stem for path in HEADERS.glob("*.h") if not path.stem.endswith(("_i64", "_u64"))]
+    assert all(f"gk_{stem}(" in definitions for stem in stems)
     includes = "#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
     return includes + "#define GK_INLINE static inline __attribute__((always_inline))\n" + definitions + loops
 

@@ -233,18 +233,20 @@ def _margins(shape: Shape, place: Place, inner: Shape) -> list[tuple[Place, Shap
 
 def _assemble(lowering: _Lowering, node: Node, base: View, *pieces: View) -> View:
     places = node.params["places"]
-    if 8 * sum(piece.size for piece in pieces) <= base.size and lowering.claim(node):
+    covered = sum(piece.size for piece in pieces)
+    is_patch = 8 * covered <= base.size
+    if is_patch and lowering.claim(node):
         for piece, place in zip(pieces, places):
             lowering.copy(piece, base.sliced(place, piece.shape))
         return base
     leader = max((base, *pieces), key=lambda view: view.own_size)
     order = memory_order(leader.strides) if leader.own_size > 1 and node.shape else None
-    if order and 8 * sum(piece.size for piece in pieces) <= base.size:  # One column says nothing about all the rest.
+    if order and is_patch:  # One column says nothing about all the rest.
         order = following(leader, range(node.ndim))
     if lowering.wanted_axis(node) == node.ndim - 1 and leader.own_size < 128:
         order = None
     result = lowering.temporary(node.shape, node.dtype, order)
-    if sum(piece.size for piece in pieces) == result.size:
+    if covered == result.size:
         result.buffer.write_once = True
     elif len(pieces) == 1 and result.size > 64 and all(step == 1 for _, step in places[0]):
         result.buffer.write_once = True

@@ -37,6 +37,7 @@ Rule = Callable[[Node, tuple[Node, ...]], Any]
 
 _LARGEST_POWER = 13
 """Each factor may add half a unit in the last place to the error."""
+_MOST_EXPONENTS = 1024
 _COUNTING = (logic.CAST, arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.negative)
 
 
@@ -126,7 +127,7 @@ def _known(node: Node) -> np.ndarray | None:
     pending = [node]
     for step in pending:
         is_plain = step.primitive is IOTA or step.primitive.rearranges or step.primitive in _COUNTING
-        if not is_plain or len(pending) > 8 or math.prod(step.shape) > 1024:
+        if not is_plain or len(pending) > 8 or math.prod(step.shape) > _MOST_EXPONENTS:
             return None
         pending += [operand for operand in step.inputs if operand.value is None]
     return Body([], [node]).evaluate([])[0]
@@ -134,7 +135,7 @@ def _known(node: Node) -> np.ndarray | None:
 
 def _whole_powers(node: Node, x: Node, exponents: np.ndarray) -> Node | None:
     """Powers such as those of a polynomial and its derivative, as products of the squares that their bits pick."""
-    if exponents.size > 1024 or not np.isin(exponents, range(-1, _LARGEST_POWER + 1)).all():
+    if exponents.size > _MOST_EXPONENTS or not np.isin(exponents, range(-1, _LARGEST_POWER + 1)).all():
         return None
     whole, result = np.maximum(exponents, 0).astype(int), scalar(1, x.dtype)
     if (exponents < 0).any():

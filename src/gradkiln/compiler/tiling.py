@@ -154,7 +154,7 @@ def scratch_sums(product: Product, lanes: int) -> int:
 
 
 def scratch_stride(product: Product, lanes: int) -> int:
-    """The distance between rows of sums: never a large power of two."""
+    """The distance between rows of sums. In a block it is never a large power of two."""
     assert product.tiling is not None
     tiling = product.tiling
     if tiling.by_tile:

@@ -2,16 +2,18 @@
 GK_FUNCTION void GK_NAME(
     const GK_T *GK_RESTRICT from, int64_t from_stride, GK_T *GK_RESTRICT to, int64_t to_stride, int64_t rows, int64_t columns
 ) {
-#if GK_SHUFFLES && GK_VECTOR_BYTES >= 32 && GK_SIZE == 4
-    typedef GK_T four __attribute__((vector_size(16), aligned(4), may_alias));
-    typedef GK_T eight __attribute__((vector_size(32), aligned(4), may_alias));
-    if (rows >= 8) {
-        /* Sixteen columns at a time use up each cache line that is read. */
-        for (int64_t band = 0; band < columns; band += 16) for (int64_t i = 0; i < rows; i += 8) {
-            for (int64_t j = band; j < band + 16 && j < columns; j += 4) {
-                int64_t row = i + 8 > rows ? rows - 8 : i, column = j + 4 > columns ? columns - 4 : j;
+#if GK_SHUFFLES && GK_VECTOR_BYTES >= 32 && GK_SIZE >= 4
+    typedef GK_T four __attribute__((vector_size(4 * GK_SIZE), aligned(GK_SIZE), may_alias));
+    enum { height = 32 / GK_SIZE, line = 64 / GK_SIZE };
+    if (rows >= height) {
+        /* A band of columns uses up each cache line that is read. */
+        for (int64_t band = 0; band < columns; band += line) for (int64_t i = 0; i < rows; i += height) {
+            for (int64_t j = band; j < band + line && j < columns; j += 4) {
+                int64_t row = i + height > rows ? rows - height : i, column = j + 4 > columns ? columns - 4 : j;
                 const GK_T *in = from + row * from_stride + column;
                 GK_T *out = to + column * to_stride + row;
+#if GK_SIZE == 4
+                typedef GK_T eight __attribute__((vector_size(32), aligned(4), may_alias));
 #define GK_PAIR(k) __builtin_shufflevector( \
     *(const four *)(in + k * from_stride), *(const four *)(in + (k + 4) * from_stride), 0, 1, 2, 3, 4, 5, 6, 7)
                 eight a = GK_PAIR(0), b = GK_PAIR(1), c = GK_PAIR(2), d = GK_PAIR(3);
@@ -24,18 +26,7 @@ GK_FUNCTION void GK_NAME(
                 *(eight *)(out + to_stride) = __builtin_shufflevector(low_ab, low_cd, 2, 3, 10, 11, 6, 7, 14, 15);
                 *(eight *)(out + 2 * to_stride) = __builtin_shufflevector(high_ab, high_cd, 0, 1, 8, 9, 4, 5, 12, 13);
                 *(eight *)(out + 3 * to_stride) = __builtin_shufflevector(high_ab, high_cd, 2, 3, 10, 11, 6, 7, 14, 15);
-            }
-        }
-        return;
-    }
-#elif GK_SHUFFLES && GK_VECTOR_BYTES >= 32 && GK_SIZE == 8
-    typedef GK_T four __attribute__((vector_size(32), aligned(8), may_alias));
-    if (rows >= 4) {
-        for (int64_t band = 0; band < columns; band += 8) for (int64_t i = 0; i < rows; i += 4) {
-            for (int64_t j = band; j < band + 8 && j < columns; j += 4) {
-                int64_t row = i + 4 > rows ? rows - 4 : i, column = j + 4 > columns ? columns - 4 : j;
-                const GK_T *in = from + row * from_stride + column;
-                GK_T *out = to + column * to_stride + row;
+#else
                 four a = *(const four *)in, b = *(const four *)(in + from_stride);
                 four c = *(const four *)(in + 2 * from_stride), d = *(const four *)(in + 3 * from_stride);
                 four even_ab = __builtin_shufflevector(a, b, 0, 4, 2, 6), odd_ab = __builtin_shufflevector(a, b, 1, 5, 3, 7);
@@ -44,6 +35,7 @@ GK_FUNCTION void GK_NAME(
                 *(four *)(out + to_stride) = __builtin_shufflevector(odd_ab, odd_cd, 0, 1, 4, 5);
                 *(four *)(out + 2 * to_stride) = __builtin_shufflevector(even_ab, even_cd, 2, 3, 6, 7);
                 *(four *)(out + 3 * to_stride) = __builtin_shufflevector(odd_ab, odd_cd, 2, 3, 6, 7);
+#endif
             }
         }
         return;
