@@ -368,3 +368,31 @@ def test_a_running_sum_keeps_what_follows_a_cancellation():
     rows[0, :11], rows[1, :5], rows[2, 60:63] = [1e8, -1e8, *[1] * 9], [-3e38, 3e38, 3e38, -3e38, 1], [1, np.inf, 1]
     rows[3] = 0.1
     np.testing.assert_array_equal(gk.jit(gk.cumsum)(rows, 1), np.cumsum(rows, 1, np.float64).astype(np.float32))
+
+
+def test_kernels_too_small_to_matter_are_left_scalar_and_give_the_same_bits():
+    def small(row):
+        return gk.exp(row) * row, gk.tanh(row).sum()
+
+    row, matrix = normal(37), normal(400, 400)
+    alone, beside = gk.jit(small), gk.jit(lambda row, matrix: (*small(row), matrix @ matrix))
+    for expected, found in zip(alone(row), beside(row, matrix)):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy())
+    np.testing.assert_allclose(alone(row)[0].numpy(), np.exp(row) * row, rtol=1e-6)
+    assert not any(kernel.is_slight for kernel in statements(alone, Kernel))
+    assert all(kernel.is_slight == (kernel.points == 37) for kernel in statements(beside, Kernel))
+
+
+def test_a_minor_product_gets_less_code_unless_the_major_one_may_not_run():
+    def tiles(function):
+        left, right, matrix = normal(29, 20), normal(20, 64), normal(400, 400)
+        compiled = gk.jit(lambda left, right, matrix: (gk.exp(left).sum(), left @ right, function(matrix)))
+        np.testing.assert_allclose(compiled(left, right, matrix)[1].numpy(), left @ right, rtol=1e-4, atol=1e-5)
+        (minor,) = (product for product in statements(compiled, Product) if product.length == 20)
+        slight = any(kernel.is_slight and kernel.points > 1 for kernel in statements(compiled, Kernel))
+        return minor.tiling.tile.rows * minor.tiling.tile.vectors, slight
+
+    certain, _ = tiles(lambda matrix: matrix @ matrix)
+    rare, has_slight = tiles(lambda matrix: gk.cond(matrix[0, 0] > 9, lambda: matrix @ matrix, lambda: matrix))
+    assert certain < rare
+    assert not has_slight

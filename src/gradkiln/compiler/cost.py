@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from gradkiln.compiler.program import Branch, Call, Kernel, Loop, Parallel, Product, Program, Statement, walk
+from gradkiln.compiler.program import Branch, Call, Control, Kernel, Loop, Parallel, Product, Program, Statement, walk
 from gradkiln.primitives.transcendental import INLINE_COST
 
 _POLL_CYCLES = 50_000_000
 _GUESSED_STEPS = 100
+_SLIGHT_SHARE = 0.002
 
 
 def operations(kernel: Kernel) -> int:
@@ -60,14 +61,16 @@ def cycles(statement: Statement) -> float:
     return (totals[0] + 1) * max(statement.counter.count, 1) + sum(totals[1:])
 
 
-def total_cycles(block: Sequence[Statement], runs: int = 1) -> Iterator[tuple[Kernel, float]]:
-    """Each kernel, with the cycles of all its runs."""
+def total_cycles(block: Sequence[Statement], runs: int = 1, *, certain: bool = False) -> Iterator[tuple[Kernel, float]]:
+    """Each kernel, with the cycles of all its runs. If `certain`, only those whose runs do not depend on the data."""
     for statement in block:
         if isinstance(statement, Kernel):
             yield statement, runs * cycles(statement)
+        elif certain and isinstance(statement, Control) and statement.selector is not None:
+            continue
         for position, inner in enumerate(statement.blocks()):
             count = statement.counter.count if isinstance(statement, Loop | Parallel) and position == 0 else 1
-            yield from total_cycles(inner, runs * (count or _GUESSED_STEPS))
+            yield from total_cycles(inner, runs * (count or _GUESSED_STEPS), certain=certain)
 
 
 def is_mostly_scalar(program: Program) -> bool:
@@ -76,6 +79,17 @@ def is_mostly_scalar(program: Program) -> bool:
     scalars = [kernel for kernel in totals if kernel.points < 4]
     operations = sum(totals.pop(kernel) / cycles(kernel) * len(kernel.expressions) for kernel in scalars)
     return operations > 16 * sum(totals.values()) + 10_000
+
+
+def mark_slight(program: Program) -> None:
+    """Spare the C compiler the smallest kernels, as many as barely slow the program when they run on scalars."""
+    totals = dict(total_cycles(program.statements, certain=True))
+    allowed = _SLIGHT_SHARE * sum(totals.values())
+    for kernel in sorted(totals, key=totals.__getitem__):
+        allowed -= totals[kernel] / cycles(kernel) * kernel.points * sum(item.cost for item in kernel.expressions) / 2
+        if allowed < 0:
+            return
+        kernel.is_slight = not isinstance(kernel, Product)
 
 
 def add_polling(program: Program) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from gradkiln.compiler.cost import add_polling
+from gradkiln.compiler.cost import add_polling, mark_slight
 from gradkiln.compiler.fusion import fuse
 from gradkiln.compiler.loop_motion import inline_constants, merge_and_prune, move_products
 from gradkiln.compiler.lowering import lower
@@ -68,5 +68,6 @@ def compile_body(body: Body, updates: Mapping[int, int], target: Target) -> Prog
     divide_into_tasks(program)
     repeat_packing(program)
     tile_products(program.statements, target)
+    mark_slight(program)
     plan_memory(program)
     return program

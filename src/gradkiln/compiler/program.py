@@ -133,6 +133,7 @@ class Kernel(Statement):
     stores: list[Store]
     ordered: bool = False
     source: Source | None = None
+    is_slight: bool = False  # Too small a part of the program to be worth compiling for vectors.
 
     def loads(self) -> list[Expression]:
         return [expression for expression in self.expressions if expression.access is not None]

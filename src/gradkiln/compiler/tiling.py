@@ -17,6 +17,10 @@ _BLOCK_DEPTH = 272
 so it must not depend on the tile, which depends on the threads."""
 
 
+_WORTH_OF_TILES = 0.015
+"""The share of a program's time that one more tile for each product must save. Tiles take much of the C compiler's."""
+
+
 def _step_cycles(rows: int, vectors: int, target: Target) -> float:
     """Two multiply-adds and two loads issue per cycle, and each sum waits four cycles for its last term."""
     # A panel of whole cache lines outgrows the first-level cache, and then no load is free.
@@ -24,29 +28,33 @@ def _step_cycles(rows: int, vectors: int, target: Target) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15 + fetching
 
 
-def _panel(rows: int, vectors: int, target: Target) -> tuple[float, Tile]:
-    """Cycles per term for a panel, and the tile that achieves them."""
+def _panels(rows: int, vectors: int, count: int, target: Target, price: float) -> tuple[float, Tile]:
+    """Cycles per term for `count` panels, and the tile that achieves them."""
     # Beside the sums go a row of vectors and a scalar. Narrow vectors may lack a multiply-add, and need one more.
     tallest = (target.registers - vectors - 1 - (target.vector_bytes < 32)) // vectors
     choices = [(math.inf, Tile(1, vectors))]
     for height in range(min(rows, 2), min(rows, tallest, 12) + 1):
-        count, rest = divmod(rows, height)
-        cycles = count * _step_cycles(height, vectors, target) + bool(rest) * _step_cycles(rest, vectors, target)
-        choices.append((cycles * (1 + 0.004 * bool(rest)), Tile(height, vectors)))  # Each shape is more to compile.
+        whole, rest = divmod(rows, height)
+        cycles = whole * _step_cycles(height, vectors, target) + bool(rest) * _step_cycles(rest, vectors, target)
+        code = sum(each * vectors + 8 for each in (height, rest) if each) / target.registers
+        choices.append((count * cycles * (1 + 0.004 * bool(rest)) + price * code, Tile(height, vectors)))
     return min(choices)
 
 
 @functools.lru_cache(maxsize=4096)
-def register_tiles(rows: int, vectors: int, target: Target) -> tuple[float, Tile, Tile]:
-    """Cycles per term for a whole result of `rows` × `vectors`, with the usual tile and that of the last panel."""
+def register_tiles(rows: int, vectors: int, target: Target, price: float = 0) -> tuple[float, Tile, Tile]:
+    """Cycles per term for a whole result of `rows` × `vectors`, with the usual tile and that of the last panel.
+
+    The code of each full tile counts as `price` cycles more.
+    """
     choices = []
     for width in range(min(vectors, 2), min(vectors, 4) + 1):
-        cycles, tile = _panel(rows, width, target)
         straddles = vectors > width and width * target.vector_bytes % ALIGNMENT > 0
         for odd in {vectors % width or width, vectors % width + width}:
-            last_cycles, last = _panel(rows, odd, target)
             if odd == width == vectors or 1 < odd < vectors:  # A ragged last vector overlaps one of its own panel.
-                total = (vectors - odd) // width * cycles + last_cycles if cycles < math.inf else cycles
+                total, tile = _panels(rows, width, (vectors - odd) // width + (odd == width), target, price)
+                extra, last = (0, tile) if odd == width else _panels(rows, odd, 1, target, price)
+                total += extra
                 # A narrow panel uses less of the cache.
                 choices.append((total * (1 + 0.002 * width + 0.006 * (odd != width) + 0.08 * straddles), tile, last))
     return min(choices)
@@ -68,8 +76,11 @@ def tile_products(block: Sequence[Statement], target: Target) -> None:
     costs = dict(total_cycles(block))
     products = [kernel for kernel in costs if isinstance(kernel, Product)]
     usual = sum(map(costs.__getitem__, products)) / max(len(products), 1)
+    certain = dict(total_cycles(block, certain=True))
+    total = sum(certain.values())
     for product in products:
-        _tile(product, target, product in threaded, unrolls=costs[product] > usual / 8)
+        worth = _WORTH_OF_TILES / len(products) * total / certain[product] if product in certain else 0
+        _tile(product, target, product in threaded, worth, unrolls=costs[product] > usual / 8)
 
 
 def stores_directly(product: Product) -> bool:
@@ -96,7 +107,8 @@ def _may_straddle(product: Product, target: Target) -> bool:
     return buffer.size * size >= 1 << 18 and (is_foreign or product.depth[-1].right * size % target.vector_bytes > 0)
 
 
-def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) -> None:
+def _tile(product: Product, target: Target, threaded: bool, worth: float, *, unrolls: bool) -> None:
+    """`worth` is the share of this product's time that one more tile must save."""
     dtype = product.left.buffer.dtype
     columns = vector_axis(product)
     target = target.fitted(product.sizes[columns], dtype)
@@ -119,7 +131,8 @@ def _tile(product: Product, target: Target, threaded: bool, *, unrolls: bool) ->
     )
 
     row_count, outer = product.sizes[-2], product.depth[0]
-    _, tile, last = register_tiles(row_count, vectors, target)
+    price = worth * register_tiles(row_count, vectors, target)[0]
+    _, tile, last = register_tiles(row_count, vectors, target, price)
     height, width = tile
     inner_length = product.length // outer.size
     passes = -(-outer.size // max(1, _BLOCK_DEPTH // inner_length))

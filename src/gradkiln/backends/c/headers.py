@@ -12,7 +12,7 @@ from gradkiln.backends.c.syntax import TYPES, suffix
 from gradkiln.core.dtypes import DType
 
 _FOLDER = Path(__file__).parent / "include"
-_CALL = re.compile(r"\bgk_(\w+)\(")
+_CALL = re.compile(r"gk_(?<!\wgk_)(\w+)\(")
 _TYPED_NAME = re.compile(r"(\w+?)_((?:half_)?([^_]+))")
 _BY_SUFFIX = {suffix(dtype): dtype for dtype in TYPES}
 _FROM_LIBM = {"sin_f64": "sin", "cos_f64": "cos", "tan_f64": "tan"}

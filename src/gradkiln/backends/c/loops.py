@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from gradkiln.backends.c.syntax import TYPES, Point, braces
-from gradkiln.compiler.cost import vectorises
+from gradkiln.compiler.cost import needs_vectors, vectorises
 from gradkiln.compiler.program import Expression, Kernel, Store
 from gradkiln.compiler.target import Target
 
@@ -29,12 +29,25 @@ def nest(kernel: Kernel, axes: Iterable[int], lines: list[str], hint: str = "") 
     return lines
 
 
+def stepping(kernel: Kernel, variable: str, start: int, end: int, step: int, lines: list[str]) -> list[str]:
+    """`lines` for each value in a range. A loop that runs once would cost the C compiler as much as any other."""
+    kind = index_type(kernel)
+    if start + step >= end:
+        return braces("", [f"const {kind} {variable} = {start}; (void){variable};", *lines])
+    return braces(f"GK_ROLLED for ({kind} {variable} = {start}; {variable} < {end}; {variable} += {step})", lines)
+
+
 def positions(kernel: Kernel) -> list[str]:
     return [f"i{axis}" for axis in range(len(kernel.sizes))]
 
 
-def over_row(count: int, lines: Sequence[str], index: str = "int") -> list[str]:
-    return braces(f"GK_INDEPENDENT for ({index} j = 0; j < {count}; j++)", lines)
+def over_row(kernel: Kernel, count: int, lines: Sequence[str]) -> list[str]:
+    loop = f"for ({index_type(kernel)} j = 0; j < {count}; j++)"
+    if kernel.is_slight:
+        return braces(f"GK_ROLLED {loop}", [*lines, "GK_IN_ORDER;"])
+    # Copies of a math routine gain nothing. But with many arrays, GCC spends longer on a loop than on its copies.
+    is_rolled = count > 16 and needs_vectors(kernel) and len(kernel.loads()) + len(kernel.stores) <= 4
+    return braces(f"{'GK_ROLLED ' * is_rolled}GK_INDEPENDENT {loop}", lines)
 
 
 def _whole_and_tail(kernel: Kernel, count: int, target: Target) -> tuple[int, int]:
@@ -42,7 +55,7 @@ def _whole_and_tail(kernel: Kernel, count: int, target: Target) -> tuple[int, in
     accesses = [load.access for load in kernel.loads() if load.access is not None]
     accesses += [store.access for store in kernel.stores if not store.reduces]
     sizes = [access.buffer.dtype.itemsize for access in accesses if access.strides[-1]]
-    is_plain = vectorises(kernel) and all(access.strides[-1] in (0, 1) for access in accesses)
+    is_plain = vectorises(kernel) and not kernel.is_slight and all(access.strides[-1] in (0, 1) for access in accesses)
     itemsize = min(sizes, default=0)
     if not is_plain or itemsize < 4 or target.vector_bytes <= _NARROWEST_BYTES or count * itemsize < _NARROWEST_BYTES:
         return count, 0
@@ -70,7 +83,7 @@ def along_row(
 
     whole, tail = _whole_and_tail(kernel, count, target)
     if not tail:
-        return over_row(count, work("j"), index_type(kernel))
+        return over_row(kernel, count, work("j"))
     # The end goes first, but what it writes in place waits until the elements that it overlaps have been read.
     end, read = f"({count - tail} + j)", {access.buffer for access in kernel.reads()}
     point = point_at(end)
@@ -78,6 +91,6 @@ def along_row(
     late = {store: f"late{number}" for number, store in enumerate(in_place)}
     lines = [f"{TYPES[store.value.dtype]} {name}[{tail}];" for store, name in late.items()]
     held = [f"{name}[j] = {point.stored(store)};" for store, name in late.items()]
-    lines += over_row(tail, work(end, without=in_place) + held) + over_row(whole, work("j"), index_type(kernel))
+    lines += over_row(kernel, tail, work(end, without=in_place) + held) + over_row(kernel, whole, work("j"))
     stored = [f"{point.element(store.access)} = {name}[j];" for store, name in late.items()]
-    return braces("", lines + over_row(tail, stored)) if late else lines
+    return braces("", lines + over_row(kernel, tail, stored)) if late else lines

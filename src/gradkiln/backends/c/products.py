@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradkiln.backends.c.loops import along_row, index_type, nest, positions
+from gradkiln.backends.c.loops import along_row, index_type, nest, positions, stepping
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, vector_for
 from gradkiln.compiler.program import Access, Product
 from gradkiln.compiler.target import ALIGNMENT, Target
@@ -50,7 +50,7 @@ class ProductWriter:
         count = f"{self.rows} - row < {tiling.block_rows} ? (int)({self.rows} - row) : {tiling.block_rows}"
         body = [f"const int rows = {count if self.rows % tiling.block_rows else tiling.block_rows};"]
         body += self._runs("column", blocks, sum, self._block)
-        lines = braces(f"for ({self.index} row = 0; row < {self.rows}; row += {tiling.block_rows})", body)
+        lines = stepping(self.product, "row", 0, self.rows, tiling.block_rows, body)
         return nest(self.product, range(len(self.product.sizes) - 2), lines)
 
     def _runs(
@@ -60,10 +60,7 @@ class ProductWriter:
         lines, start = [], 0
         for item, run in itertools.groupby(items):
             end = start + width(item) * len(list(run))
-            lines += braces(
-                f"for ({self.index} {variable} = {start}; {variable} < {end}; {variable} += {width(item)})",
-                lines_for(item),
-            )
+            lines += stepping(self.product, variable, start, end, width(item), lines_for(item))
             start = end
         return lines
 
@@ -77,7 +74,7 @@ class ProductWriter:
         lines = self._runs("panel", widths, int, self._panel)
         if self.blocked:
             terms = f"const int terms = {size} - term < {step} ? (int)({size} - term) : {step};"
-            lines = braces(f"for ({self.index} term = 0; term < {size}; term += {step})", [terms, *lines])
+            lines = stepping(self.product, "term", 0, size, step, [terms, *lines])
         if self.direct or self.tiling.by_tile:
             return lines
         return lines + self._epilogue("row", "rows", "column", sum(widths))
@@ -90,7 +87,7 @@ class ProductWriter:
             places = [*positions(product)[:-2], f"({row} + r)", f"({column} + {place})"]
             return Point(product, self.pointer, places, f"scratch[r*{self.sum_stride} + {place}]")
 
-        return braces(f"for (int r = 0; r < {rows}; r++)", along_row(product, width, self.target, point_at))
+        return braces(f"GK_ROLLED for (int r = 0; r < {rows}; r++)", along_row(product, width, self.target, point_at))
 
     def _panel(self, width: int) -> list[str]:
         product, outer = self.product, self.product.depth[0]
@@ -114,22 +111,19 @@ class ProductWriter:
         starts += [("scratch", 0) if self.tiling.by_tile else (sums, self.sum_stride)]
         starts += [(self._start(access, ("panel", 1)), access.strides[-2]) for access in self.streams]
 
-        def form(height: int, top: str, tiles: str) -> str:
+        def form(height: int) -> str:
             unrolled = self.tiling.unrolls and (height != rest or 8 * rest >= self.rows)
-            arguments = [f"{start} + {top}*{stride}" if top and stride else start for start, stride in starts]
-            arguments += [tiles, "terms", "term > 0"] if self.blocked else [tiles]
+            arguments = [f"{start} + top*{stride}" if stride else start for start, stride in starts]
+            arguments += ["terms", "term > 0"] * self.blocked
             return f"{self._tile(height, width, right_step, unrolled)}({', '.join(arguments)});"
 
         rest = self.rows % height
-        if not self.tiling.by_tile:
-            lines.append(form(height, "", f"rows / {height}"))
-            return lines + ([f"if (rows % {height}) {form(rest, f'(rows - {rest})', '1')}"] if rest else [])
-        count, call = str(height), form(height, "top", "1")
+        count, call = str(height), form(height)
         if rest:
             count = f"(top + {height} <= rows ? {height} : {rest})"
-            call = f"if (top + {height} <= rows) {call} else {form(rest, 'top', '1')}"
-        finish = self._epilogue("row + top", count, "column + panel", width)
-        return lines + braces(f"for (int top = 0; top < rows; top += {height})", [call, *finish])
+            call = f"if (top + {height} <= rows) {call} else {form(rest)}"
+        finish = self._epilogue("row + top", count, "column + panel", width) if self.tiling.by_tile else []
+        return lines + braces(f"GK_ROLLED for ({self.index} top = 0; top < rows; top += {height})", [call, *finish])
 
     def _offsets(self, width: int) -> list[int]:
         """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
@@ -146,27 +140,27 @@ class ProductWriter:
         blocked = self.blocked and position == 0
         limit = "terms" if blocked else size
         if position == len(self.product.depth) - 1 > 0 and size <= 3:
-            return braces(f"GK_UNROLL for (int {counter} = 0; {counter} < {size}; {counter}++)", step)
+            return braces(f"GK_UNROLL for (intptr_t {counter} = 0; {counter} < {size}; {counter}++)", step)
         common = math.gcd(size, self.tiling.block_depth) if blocked else size
         group = next((count for count in groups if common % count == 0), groups[0]) if size >= 8 else 1
         first, inside = counter, step
         if group > 1:
-            first, each = "first", [f"const {self.index} {counter} = first + j;", *step]
-            inside = braces(f"GK_UNROLL for (int j = 0; j < {group}; j++)", each)
+            first, each = "first", [f"const intptr_t {counter} = first + j;", *step]
+            inside = braces(f"GK_UNROLL for (intptr_t j = 0; j < {group}; j++)", each)
         if parts == 1:
-            loop = f"{self.index} {first} = 0; {first} + {group} <= {limit}; {first} += {group}"
+            loop = f"intptr_t {first} = 0; {first} + {group} <= {limit}; {first} += {group}"
             lines = braces(f"GK_ROLLED for ({loop})", inside)
         else:
-            part = [*start, f"const int end = {limit} / {group} * (part + 1) / {parts} * {group};"]
+            part = [*start, f"const intptr_t end = {limit} / {group} * (part + 1) / {parts} * {group};"]
             part += braces(f"GK_ROLLED for (; {first} < end; {first} += {group})", inside)
-            lines = braces(f"GK_ROLLED for ({self.index} part = 0, {first} = 0; part < {parts}; part++)", part)
+            lines = braces(f"GK_ROLLED for (intptr_t part = 0, {first} = 0; part < {parts}; part++)", part)
         if common % group:
             rest = f"{counter} = {limit} / {group} * {group}; {counter} < {limit}; {counter}++"
-            lines += braces(f"GK_ROLLED for ({self.index} {rest})", step)
+            lines += braces(f"GK_ROLLED for (intptr_t {rest})", step)
         return lines
 
     def _tile(self, height: int, width: int, right_step: int, unrolled: bool) -> str:
-        """A function that forms `tiles` tiles of sums, one below the other."""
+        """A function that forms one tile of sums."""
         product, offsets = self.product, self._offsets(width)
         kinds = [self.suffix] * len(offsets)
         # Some processors take two turns over a 512-bit vector, and one over the half that may do for a ragged edge.
@@ -183,11 +177,13 @@ class ProductWriter:
                 f"gk_vector_{kind} y{vector}; GK_LOAD({kind}, y{vector}, y + {offset}); GK_HOLD(y{vector});"
                 for vector, (kind, offset) in enumerate(zip(kinds, offsets))
             ],
-            *[
-                f"GK_MULTIPLY_ADD({kinds[vector]}, {name}, x[{row * row_stride}], y{vector});"
-                for name, row, vector in cells
-            ],
         ]
+        for name, row, vector in cells:
+            kind = kinds[vector]
+            spread = f"x{row}_{kinds.index(kind)}"
+            if kinds.index(kind) == vector:
+                step.append(f"gk_vector_{kind} {spread}; GK_SPREAD({kind}, {spread}, x[{row * row_stride}]);")
+            step.append(f"GK_MULTIPLY_ADD({kind}, {name}, {spread}, y{vector});")
         if self.tiling.prefetches:
             ahead = [(_TERMS_AHEAD * right_step + offset) * self.itemsize for offset in offsets]
             # As an integer, since it may lie past the array's end.
@@ -204,7 +200,7 @@ class ProductWriter:
         for position in reversed(range(len(counters))):
             step = self._over_terms(position, step, groups if position == len(inner) else (1,), parts, fetches)
         if fetches and parts == 1:
-            step[:0] = braces(f"GK_ROLLED for (int part = 0; part < {height}; part++)", fetches)
+            step[:0] = braces(f"GK_ROLLED for (intptr_t part = 0; part < {height}; part++)", fetches)
         places = [
             (kinds[vector], name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells
         ]
@@ -213,10 +209,7 @@ class ProductWriter:
             lines += braces("if (add)", [f"GK_ADD_FROM({kind}, {name}, {place});" for kind, name, place in places])
         lines += [f"GK_STORE({kind}, {place}, {name});" for kind, name, place in places]
         parameters = [f"const {self.type} *left", f"const {self.type} *right", f"{self.type} *sums"]
-        advance = [f"left += {height * row_stride}", f"sums += {height * self.sum_stride}"]
-        for number, access in enumerate(self.streams):
-            parameters.append(f"const {TYPES[access.buffer.dtype]} *ahead{number}")
-            advance.append(f"ahead{number} += {height * access.strides[-2]}")
-        parameters += ["int tiles", "int terms", "int add"] if self.blocked else ["int tiles"]
-        body = braces("while (tiles--)", [*lines, f"if (tiles) {', '.join(advance)};"])
-        return self.define("tile", ", ".join(parameters), body)
+        parameters += [
+            f"const {TYPES[access.buffer.dtype]} *ahead{number}" for number, access in enumerate(self.streams)
+        ]
+        return self.define("tile", ", ".join(parameters + ["intptr_t terms", "int add"] * self.blocked), lines)

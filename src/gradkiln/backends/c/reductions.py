@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from gradkiln.backends.c.loops import along_row, index_type, nest, over_row, positions
+from gradkiln.backends.c.loops import along_row, index_type, nest, over_row, positions, stepping
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, braces, combine, neutral, value_type, vector_for
 from gradkiln.compiler.program import Kernel, Store
 from gradkiln.compiler.target import Target
@@ -51,9 +51,9 @@ def _chunks(kernel: Kernel, size: int, lines_for: Callable[[int], list[str]]) ->
     """Cover the last axis with `lines_for(count)`, each starting at `first`."""
     count = -(-size // _ROW)
     chunk = size if count == 1 else -(-size // count // 16) * 16
-    whole, kind = size // chunk * chunk, index_type(kernel)
-    lines = braces(f"for ({kind} first = 0; first < {whole}; first += {chunk})", lines_for(chunk))
-    return lines + (braces("", [f"const {kind} first = {whole};", *lines_for(size - whole)]) if size > whole else [])
+    whole = size // chunk * chunk
+    lines = stepping(kernel, "first", 0, whole, chunk, lines_for(chunk))
+    return lines + (stepping(kernel, "first", whole, size, chunk, lines_for(size - whole)) if size > whole else [])
 
 
 def _summing_nest(kernel: Kernel, lines: list[str]) -> list[str]:
@@ -75,9 +75,11 @@ def reduce_columns(kernel: Kernel, pointer: Pointer) -> list[str]:
     def chunk(count: int) -> list[str]:
         return [
             *[f"{TYPES[store.value.dtype]} {name}[{count}];" for name, store in totals],
-            *over_row(count, [f"{name}[j] = {neutral(store.mode, store.value.dtype)};" for name, store in totals]),
-            *_summing_nest(kernel, over_row(count, point.lines() + _steps(kernel, point, "[j]"))),
-            *over_row(count, [f"{point.element(store.access)} = {name}[j];" for name, store in totals]),
+            *over_row(
+                kernel, count, [f"{name}[j] = {neutral(store.mode, store.value.dtype)};" for name, store in totals]
+            ),
+            *_summing_nest(kernel, over_row(kernel, count, point.lines() + _steps(kernel, point, "[j]"))),
+            *over_row(kernel, count, [f"{point.element(store.access)} = {name}[j];" for name, store in totals]),
         ]
 
     return nest(kernel, _axes(kernel, outer, False), _chunks(kernel, kernel.sizes[-1], chunk))
@@ -161,5 +163,5 @@ def _reduce_rows_together(kernel: Kernel, pointer: Pointer, target: Target, kind
         *folds,
         *braces("for (int r = 0; r < count; r++)", [f"{place};", *stores]),
     ]
-    groups = braces(f"for ({index} group = 0; group < {height}; group += {lanes})", body)
+    groups = stepping(kernel, "group", 0, height, lanes, body)
     return declared + nest(kernel, range(len(outer)), groups)

@@ -99,10 +99,8 @@ class Source:
 
 
 def _effort(function: str) -> int:
-    """The C compiler's time, fitted to GCC's: a tile is unrolled, and each math routine is inlined and vectorised."""
-    if "GK_MULTIPLY_ADD" in function:
-        return 2 * len(function)
-    return 2000 + len(function) + 2500 * len(re.findall(r"gk_\w+_f\d\d\(", function))
+    """The C compiler's time, in characters. Fitted to GCC's: each math routine is inlined and vectorised."""
+    return len(function) + 1500 * len(re.findall(r"gk_\w+_f\d\d\(", function)) + 200 * function.count("for (")
 
 
 def timed_statements(program: Program) -> list[Statement]:

@@ -10,7 +10,7 @@
 #define GK_LOAD(t, v, p) ((v) = *(const gk_loose_##t *)(p))
 #define GK_STORE(t, p, v) (*(gk_loose_##t *)(p) = v)
 #define GK_ADD_FROM(t, v, p) (v += *(const gk_loose_##t *)(p))
-#define GK_SPLAT(t, x) ((x) - (gk_vector_##t){0})
+#define GK_SPREAD(t, v, x) ((v) = (x) - (gk_vector_##t){0})
 
 #if defined(__clang__) && __clang_major__ >= 18 && (defined(__FMA__) || defined(__aarch64__))
 #define GK_FUSED_f32 __builtin_elementwise_fma
@@ -48,7 +48,7 @@
 #else
 #define GK_HOLD(v) (void)0
 #endif
-#define GK_MULTIPLY_ADD(t, sum, x, v) (sum = GK_FUSED_##t(GK_SPLAT(t, x), v, sum))
+#define GK_MULTIPLY_ADD(t, sum, x, y) (sum = GK_FUSED_##t(x, y, sum))
 
 #else
 #define GK_VECTORS 0
@@ -60,7 +60,8 @@
 #define GK_LOAD(t, v, p) GK_EACH_LANE(t, (v).lane[l] = (p)[l])
 #define GK_STORE(t, p, v) GK_EACH_LANE(t, (p)[l] = (v).lane[l])
 #define GK_ADD_FROM(t, v, p) GK_EACH_LANE(t, v.lane[l] += (p)[l])
-#define GK_MULTIPLY_ADD(t, sum, x, v) GK_EACH_LANE(t, sum.lane[l] += (x) * v.lane[l])
+#define GK_SPREAD(t, v, x) GK_EACH_LANE(t, v.lane[l] = (x))
+#define GK_MULTIPLY_ADD(t, sum, x, y) GK_EACH_LANE(t, sum.lane[l] += x.lane[l] * y.lane[l])
 #endif
 
 GK_DECLARE(f32, float, GK_VECTOR_BYTES);
