@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gradkiln.core import dim
 from gradkiln.core.context import context, setting
+from gradkiln.core.interpreter import Interpreter
 from gradkiln.core.node import (
     PLACEHOLDER,
     RESULT,
@@ -48,44 +49,12 @@ class Body:
         return [node for node in self.nodes if node.value is None and node.primitive is not PLACEHOLDER]
 
     @cached_property
-    def _plan(self) -> tuple[list[Any], list[tuple[Any, ...]], list[int]]:
-        """The values that follow the inputs in one list, the steps on places in that list, and the outputs' places."""
-        others = [node for node in self.nodes if node.value is not None] + self.steps
-        place = {node: position for position, node in enumerate((*self.inputs, *others))}
-        last_use = {operand: node for node in self.steps for operand in node.inputs}
-        dead: dict[Node, list[int]] = {node: [] for node in self.steps}
-        for operand in last_use.keys() - set(self.outputs):
-            dead[last_use[operand]].append(place[operand])
-        steps = [
-            (
-                partial(node.primitive.evaluate, **node.params) if node.params else node.primitive.evaluate,
-                [place[operand] for operand in node.inputs],
-                place[node],
-                dead[node],
-            )
-            for node in self.steps
-        ]
-        return [node.value for node in others], steps, [place[node] for node in self.outputs]
+    def _interpreter(self) -> Interpreter:
+        return Interpreter(self.inputs, self.outputs, self.effects)
 
     def evaluate(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
         """Run on NumPy."""
-        return list(map(np.asarray, quietly().run(self.interpret, arrays)))
-
-    def interpret(self, arrays: Iterable[np.ndarray]) -> list[Any]:
-        """`evaluate` for a primitive's own evaluation, where NumPy is quiet already and its scalars will do."""
-        others, steps, outputs = self._plan
-        values = [*arrays, *others]
-        for function, operands, own, dead in steps:
-            match operands:  # Building a list of arguments would take as long as a small operation.
-                case first, second:
-                    values[own] = function(values[first], values[second])
-                case (only,):
-                    values[own] = function(values[only])
-                case _:
-                    values[own] = function(*[values[operand] for operand in operands])
-            for operand in dead:
-                values[operand] = None
-        return [values[output] for output in outputs]
+        return list(map(np.asarray, quietly().run(self._interpreter.run, arrays)))
 
     def __call__(self, *inputs: Node) -> list[Node]:
         """Apply the same operations, effects included, to other inputs."""

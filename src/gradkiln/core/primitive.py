@@ -24,6 +24,8 @@ class Primitive:
     """(*inputs, **params) -> (shape, dtype). Raises the user's error for bad operands."""
     evaluate: Rule
     """(*arrays, **params) -> array. Never writes to its operands, and may return a view of one."""
+    prepare: Rule | None = None
+    """(node) -> `evaluate` as a function of the arrays alone, for a loop that calls it often."""
 
     vjp: Rule | None = None
     """(node, cotangent, position) -> that input's cotangent. With `many`: (node, cotangents, needed) -> one each."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from gradkiln.core.dtypes import bool_
 from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder, result
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.traversal import dependents, ordered
+from gradkiln.primitives.arithmetic import add, multiply, negative, subtract
 from gradkiln.primitives.body_rules import (
     check_operands,
     moving_outputs,
@@ -27,16 +28,20 @@ from gradkiln.primitives.body_rules import (
     spread,
     tangents_of,
 )
-from gradkiln.primitives.contraction import CONTRACT, as_right_operand
+from gradkiln.primitives.contraction import CONTRACT
+from gradkiln.primitives.loop_evaluation import evaluate_scan
 from gradkiln.primitives.loop_sums import sink_products
 from gradkiln.primitives.movement import SLICE, move_axis
+from gradkiln.primitives.reductions import SUM
+from gradkiln.primitives.transcendental import exp, sigmoid, sqrt, tanh
 
 Item = TypeVar("Item")
 
 _KEPT_ELEMENTS = 1 << 24
 """The most that an eager loop stacks for a derivative which may never be taken."""
-_WORTH_A_COPY = 8
-"""From this many steps, an eager loop copies its weights into the layout that multiplies fastest."""
+_IGNORE_OPERANDS = {add, subtract, negative, exp, sigmoid, sqrt, tanh, SLICE, SUM}
+_IGNORE_RESULT = {add, subtract, negative, multiply, CONTRACT, SLICE, SUM}
+"""Common operations whose derivatives do not read these values. A wrong entry would only cost a rerun."""
 
 
 @dataclass(frozen=True)
@@ -91,21 +96,7 @@ def _infer_scan(*operands: Node, **params: Any) -> list[Type]:
 
 
 def _evaluate_scan(*arrays: np.ndarray, **params: Any) -> list[np.ndarray]:
-    loop = Scan.of(**params)
-    constants, carries, sequences = loop.split(arrays)
-    if loop.length >= _WORTH_A_COPY:
-        products = {step.inputs[1]: step.params["labels"] for step in loop.body.steps if step.primitive is CONTRACT}
-        constants = [
-            as_right_operand(array, products[node]) if node in products else array
-            for node, array in zip(loop.body.inputs, constants)
-        ]
-    stacks = [np.empty((loop.length, *shape), dtype) for shape, dtype in loop.body.output_types[loop.carries :]]
-    for step in reversed(range(loop.length)) if loop.reverse else range(loop.length):
-        outputs = loop.body.interpret(constants + carries + [sequence[step] for sequence in sequences])
-        carries = outputs[: loop.carries]
-        for stack, value in zip(stacks, outputs[loop.carries :]):
-            stack[step] = value
-    return list(map(np.asarray, carries)) + stacks
+    return evaluate_scan(Scan.of(**params), arrays)
 
 
 def _settle(flags: Sequence[bool], first: int, count: int, outputs_of: Callable[[list[bool]], list[bool]]) -> Any:
@@ -182,11 +173,23 @@ def _savable(loop: Scan) -> dict[Node, None]:
     )
 
 
+def _likely_saved(loop: Scan) -> list[Node]:
+    """What a derivative may read of the savable values, judged without taking it."""
+    steps = [step for step in loop.body.steps if not step.primitive.rearranges]
+    read = [step for step in steps if step.primitive not in _IGNORE_RESULT]
+    read += [operand for step in steps if step.primitive not in _IGNORE_OPERANDS for operand in step.inputs]
+    return _saved_for(read, _savable(loop))
+
+
+def _saved_for(read: Sequence[Node], savable: Collection[Node]) -> list[Node]:
+    return [step for step in ordered(read, lambda step: step.value is None and step not in savable) if step in savable]
+
+
 def run_scan(loop: Scan, operands: Sequence[Node]) -> list[Node]:
     """`loop(*operands)`. An eager loop on a tape also stacks what its derivative may need, which saves a rerun."""
     body, tapes = loop.body, context.recording
     if context.effects is None and all(operand.value is not None for operand in operands):
-        kept = [step for step in _savable(loop) if step not in body.outputs[loop.carries :]]
+        kept = [step for step in _likely_saved(loop) if step not in body.outputs[loop.carries :]]
         size = loop.length * sum(math.prod(step.shape) for step in kept)
         if size <= _KEPT_ELEMENTS and any(operand.tracked & tapes for operand in operands):
             loop = replace(loop, body=Body(body.inputs, [*body.outputs, *kept], body.effects))
@@ -226,9 +229,7 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
         outputs = [total if part is None else total + part for total, part in zip(totals, found)]
         outputs += [or_zeros(part, *source.type) for part, source in zip(found[len(totals) :], sources[len(totals) :])]
 
-    savable = _savable(loop)
-    reached = ordered(outputs + effects, lambda step: step.value is None and step not in savable)
-    saved = [step for step in reached if step in savable]
+    saved = _saved_for(outputs + effects, _savable(loop))
     stacking = replace(loop, body=Body(body.inputs, [*body.outputs[: loop.carries], *saved]))
     require_repeatable(stacking.body)
     stacked = {step: index for index, step in enumerate(body.outputs) if index >= loop.carries}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,6 +196,7 @@ SLICE = define_linear(
     lambda x, place, shape: x[python_slices(place, shape)],
     lambda node, cotangent, position: Deferred(_gather_slice_cotangents, Piece(cotangent, node.params["place"])),
     lambda inputs, batched, size, place, shape: take_slice(inputs[0], ((0, 1), *place), (size, *shape)),
+    prepare=lambda node: operator.itemgetter(python_slices(**node.params)),
 )
 
 
@@ -232,14 +234,24 @@ def _infer_assemble(base: Node, *values: Node, places: tuple[Place, ...]) -> Typ
     return base.type
 
 
+def _assembler(shape: Shape, parts: Sequence[Shape], places: tuple[Place, ...]) -> Callable[..., np.ndarray]:
+    indices = list(map(python_slices, places, parts))
+    has_gaps = sum(map(math.prod, parts)) < math.prod(shape)
+
+    def evaluate(base: np.ndarray, *values: np.ndarray) -> np.ndarray:
+        leader = base if all(base.strides) else values[0]  # Keeping its layout keeps the copies contiguous.
+        result = np.empty_like(leader, shape=shape, order="K" if all(leader.strides) else "C")
+        if has_gaps:
+            result[...] = base
+        for value, index in zip(values, indices):
+            result[index] = value
+        return result
+
+    return evaluate
+
+
 def _evaluate_assemble(base: np.ndarray, *values: np.ndarray, places: tuple[Place, ...]) -> np.ndarray:
-    leader = base if all(base.strides) else values[0]  # Keeping its layout keeps the copies contiguous.
-    result = np.empty_like(leader, shape=base.shape, order="K" if all(leader.strides) else "C")
-    if sum(value.size for value in values) < base.size:
-        result[...] = base
-    for value, place in zip(values, places):
-        result[python_slices(place, value.shape)] = value
-    return result
+    return _assembler(base.shape, [value.shape for value in values], places)(base, *values)
 
 
 def _transpose_assemble(node: Node, cotangent: Node, position: int) -> Node:
@@ -255,7 +267,13 @@ def _batch_assemble(inputs: Sequence[Node], batched: Sequence[bool], size: Any, 
 
 
 ASSEMBLE = Primitive(
-    "assemble", _infer_assemble, _evaluate_assemble, vjp=_transpose_assemble, jvp=linear_jvp, batch=_batch_assemble
+    "assemble",
+    _infer_assemble,
+    _evaluate_assemble,
+    prepare=lambda node: _assembler(node.shape, [part.shape for part in node.inputs[1:]], **node.params),
+    vjp=_transpose_assemble,
+    jvp=linear_jvp,
+    batch=_batch_assemble,
 )
 
 IOTA = Primitive("iota", lambda size, dtype: ((size,), dtype), lambda size, dtype: np.arange(size, dtype=dtype))

@@ -1,0 +1,72 @@
+"""An eager scan stacks what its derivative reads, and no more."""
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.primitives import loops
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS, INPUTS = RANDOM.normal(size=(4, 8)) / 2, RANDOM.normal(size=(9, 3, 8))
+
+
+def gated(library, state, gates):
+    return library.sigmoid(gates[:, :4]) * state - library.tanh(gates[:, 4:])
+
+
+CELLS = [
+    gated,
+    lambda library, state, gates: library.sin(gates[:, :4]) * library.exp(-(gates[:, 4:] ** 2)),
+    lambda library, state, gates: library.sqrt(library.exp(gates[:, :4]) + 1) / (2 + state * state),
+    lambda library, state, gates: gates[:, :4] * library.tanh(gates.sum(axis=1)[:, None]) * 0.3,
+]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The results of each loop that NumPy runs."""
+    found, evaluate = [], loops.evaluate_scan
+    monkeypatch.setattr(loops, "evaluate_scan", lambda *given: found.append(evaluate(*given)) or found[-1])
+    return found
+
+
+def gradient(cell):
+    def loss(weights):
+        def step(state, inputs):
+            state = cell(gk, state, state @ weights + inputs)
+            return state, state
+
+        return gk.sum(gk.scan(step, gk.ones((3, 4), dtype=gk.float64), INPUTS)[1] ** 2)
+
+    return gk.grad(loss)(WEIGHTS).numpy()
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_gradient_needs_no_rerun(cell, runs):
+    torch = pytest.importorskip("torch")
+    weights, state, total = torch.tensor(WEIGHTS, requires_grad=True), torch.ones(3, 4, dtype=torch.float64), 0
+    for inputs in torch.tensor(INPUTS):
+        state = cell(torch, state, state @ weights + inputs)
+        total = total + (state**2).sum()
+    total.backward()
+    np.testing.assert_allclose(gradient(cell), weights.grad.numpy(), rtol=1e-10)
+    assert len(runs) == 2
+
+
+def test_gates_are_stacked_only_after_their_activations(runs):
+    gradient(gated)
+    # The last state, then the state after and before each step, and the two activations.
+    assert [array.shape for array in runs[0]] == [(3, 4)] + 4 * [(9, 3, 4)]
+
+
+def test_an_output_may_be_repeated_constant_or_the_carry():
+    def step(total, row):
+        total = total + row
+        return total, (total, total, row, gk.ones(2))
+
+    last, (first, second, rows, ones) = gk.scan(step, np.zeros((3, 8)), INPUTS, reverse=True)
+    expected = np.cumsum(INPUTS[::-1], axis=0)[::-1]
+    first += 1
+    for found, wanted in [(last, expected[0]), (first, expected + 1), (second, expected), (rows, INPUTS)]:
+        np.testing.assert_array_equal(found.numpy(), wanted)
+    np.testing.assert_array_equal(ones.numpy(), np.ones((9, 2)))
