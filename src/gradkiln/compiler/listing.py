@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradkiln.compiler.program import Access, Call, Kernel, Loop, Parallel, Product, Program, Statement
+from gradkiln.compiler.program import Access, Call, Dots, Kernel, Loop, Parallel, Product, Program, Statement
 
 
 def summary(statement: Statement) -> str:
@@ -17,7 +17,7 @@ def summary(statement: Statement) -> str:
         )
         if isinstance(statement, Product):
             sizes += "".join(f"×Σ{axis.size}" for axis in statement.depth)
-            names.insert(0, "product")
+            names.insert(0, "dots" if isinstance(statement, Dots) else "product")
         return f"[{sizes}] {' '.join(dict.fromkeys(names)) or 'copy'}"
     if isinstance(statement, Call):
         return f"{'routine' if statement.routine else 'host'} {statement.node.primitive.name}"

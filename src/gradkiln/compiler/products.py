@@ -6,8 +6,9 @@ import math
 from typing import NamedTuple
 
 from gradkiln.compiler.builder import Builder, is_packed_in_advance
+from gradkiln.compiler.dots import dots_cycles
 from gradkiln.compiler.layout import COPY_COST, View, memory_order
-from gradkiln.compiler.program import Access, Depth, Expression, Product, Store
+from gradkiln.compiler.program import Access, Depth, Dots, Expression, Product, Store
 from gradkiln.compiler.target import ALIGNMENT
 from gradkiln.compiler.tiling import is_crowded, register_tiles
 from gradkiln.core.shapes import Shape
@@ -31,6 +32,7 @@ class _Plan(NamedTuple):
     vectors: _Operand
     columns: list[int]
     packed: bool
+    kind: type[Product] = Product
 
 
 def _contiguous_run(operand: _Operand, labels: list[int], sizes: dict[int, int], unit: int) -> int:
@@ -79,13 +81,32 @@ def _plans(
         elif any(is_crowded(vectors.stride(label), sizes[label], dtype) for label in summed[-1:]):
             cost *= 1.07
         cost *= builder.target.packs  # A target that reads any strides cares only for the result's layout.
-        if wanted is not None and columns[-1] != wanted:
-            cost += 6 * COPY_COST * elements
-        elif wanted is None and result[0] in columns and rows:
-            cost += 2 * COPY_COST * elements  # The leading axis is best kept outermost, for threads to divide.
-        cost += 0.1 * COPY_COST * elements * (columns[-1] != result[-1])  # Other things equal, the usual layout.
         plans.append(_Plan(cost, scalars, vectors, columns, packed))
-    return plans
+    length = math.prod(sizes[label] for label in summed)
+    if builder.target.packs and own and all(_is_row(operand, summed, sizes) for operand in (scalars, vectors)):
+        columns = vectors.by_memory(own)
+        width = _contiguous_run(vectors, columns, sizes, vectors.stride(columns[-1]))
+        lanes = builder.target.lanes(dtype)
+        steps = [vectors.stride(columns[-1]), *map(scalars.stride, rows[-1:])]
+        each = dots_cycles(row_count, width, length, dtype, not any(step % lanes for step in steps), builder.target)
+        if each is not None and all(steps):
+            plans.append(_Plan(each * elements, scalars, vectors, columns, False, Dots))
+
+    def with_layout(plan: _Plan) -> _Plan:
+        copies = 0.1 * (plan.columns[-1] != result[-1])  # Other things equal, the usual layout.
+        if wanted is not None and plan.columns[-1] != wanted:
+            copies += 6
+        elif wanted is None and result[0] in plan.columns and rows:
+            copies += 2  # The leading axis is best kept outermost, for threads to divide.
+        return plan._replace(cost=plan.cost + copies * COPY_COST * elements)
+
+    return list(map(with_layout, plans))
+
+
+def _is_row(operand: _Operand, summed: list[int], sizes: dict[int, int]) -> bool:
+    """Whether the terms of each sum lie side by side in memory."""
+    length = math.prod(sizes[label] for label in summed)
+    return operand.view.buffer.kind != "iota" and _contiguous_run(operand, summed, sizes, 1) == length
 
 
 def _pack(builder: Builder, operand: _Operand, order: list[int], width: int, count: int) -> _Operand:
@@ -109,7 +130,7 @@ def lower_product(
     )
     if not plans:
         return None
-    _, scalars, vectors, columns, packed = min(plans, key=lambda plan: plan.cost)
+    _, scalars, vectors, columns, packed, kind = min(plans, key=lambda plan: plan.cost)
     if scalars.view.buffer.kind == "iota":
         scalars = scalars._replace(view=builder.contiguous(scalars.view))
     summed = scalars.by_memory([label for label in scalars.labels if label not in result and sizes[label] > 1])
@@ -117,7 +138,12 @@ def lower_product(
         order = [label for label in vectors.labels if label not in summed + columns] + summed + columns
         width, length = (math.prod(sizes[label] for label in group) for group in (columns, summed))
         vectors = _pack(builder, vectors, order, width, length)
-    if builder.target.packs and len(summed) == 1 and math.prod(sizes[label] for label in columns) >= 512:
+    if (
+        builder.target.packs
+        and kind is Product
+        and len(summed) == 1
+        and math.prod(sizes[label] for label in columns) >= 512
+    ):
         rows = [label for label in scalars.labels if label not in summed]
         if any(
             scalars.stride(label) * left.dtype.itemsize % 2048 == 0 and sizes[label] >= 64
@@ -140,7 +166,7 @@ def lower_product(
     layout = [label for label in result if label not in columns] + columns
     view = builder.temporary(shape, left.dtype, [result.index(label) for label in layout])
     total = Expression("product", left.dtype)
-    product = Product(
+    product = kind(
         shape,
         (False,) * len(shape),
         [total],

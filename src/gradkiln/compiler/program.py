@@ -226,6 +226,36 @@ class Product(Kernel):
         return math.prod(axis.size for axis in self.depth)
 
 
+class DotTiling(NamedTuple):
+    """The sums that registers hold at once, and those that are finished at a time."""
+
+    height: int
+    width: int
+    block_rows: int
+    block_columns: int
+    prefetches: bool  # Whether the right operand is too large to be found in the cache.
+
+    @property
+    def stride(self) -> int:
+        """Between the rows of a block in the scratch buffer. Before each is room for a tile that has moved back."""
+        return -(-(self.block_columns + self.width) // 16) * 16
+
+    @property
+    def margin(self) -> int:
+        """The same room before the first row."""
+        return self.height * self.stride
+
+
+@dataclass(eq=False)
+class Dots(Product):
+    """A product with one summed axis, which has stride 1 in both operands and fills its vectors.
+
+    Once tiled, the last axis has stride 0 in `left`, and the one before it has stride 0 in `right`.
+    """
+
+    grid: DotTiling | None = None
+
+
 @dataclass(eq=False)
 class Call(Statement):
     """The primitive of `node` on contiguous arrays: a native routine, or without one a call back to Python."""

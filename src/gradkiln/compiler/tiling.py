@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from gradkiln.compiler.axes import remap
 from gradkiln.compiler.cost import total_cycles
-from gradkiln.compiler.program import Access, Buffer, Parallel, Product, Statement, Tile, Tiling, walk
+from gradkiln.compiler.dots import tile_dots
+from gradkiln.compiler.program import Access, Buffer, Dots, Parallel, Product, Statement, Tile, Tiling, walk
 from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.core.dtypes import DType
 
@@ -67,6 +68,10 @@ def is_crowded(stride: int, count: int, dtype: DType) -> bool:
 
 
 def vector_axis(product: Product) -> int:
+    """The axis along which a product's results lie side by side."""
+    if isinstance(product, Dots):
+        own = [axis for axis, stride in enumerate(product.left.strides) if product.right.strides[axis] and not stride]
+        return min(own, key=lambda axis: abs(product.right.strides[axis]))
     axes = [axis for axis, strides in enumerate(zip(product.left.strides, product.right.strides)) if strides == (0, 1)]
     return max(axes, key=product.sizes.__getitem__, default=-1)  # A target that does not pack may have none.
 
@@ -79,6 +84,10 @@ def tile_products(block: Sequence[Statement], target: Target) -> None:
     certain = dict(total_cycles(block, certain=True))
     total = sum(certain.values())
     for product in products:
+        _order_axes(product, target)
+        if isinstance(product, Dots):
+            tile_dots(product, target, product in threaded)
+            continue
         worth = _WORTH_OF_TILES / len(products) * total / certain[product] if product in certain else 0
         _tile(product, target, product in threaded, worth, unrolls=costs[product] > usual / 8)
 
@@ -107,13 +116,12 @@ def _may_straddle(product: Product, target: Target) -> bool:
     return buffer.size * size >= 1 << 18 and (is_foreign or product.depth[-1].right * size % target.vector_bytes > 0)
 
 
-def _tile(product: Product, target: Target, threaded: bool, worth: float, *, unrolls: bool) -> None:
-    """`worth` is the share of this product's time that one more tile must save."""
+def _order_axes(product: Product, target: Target) -> None:
+    """Put last the two axes that tiles cover."""
     dtype = product.left.buffer.dtype
     columns = vector_axis(product)
     target = target.fitted(product.sizes[columns], dtype)
-    lanes = target.lanes(dtype)
-    vectors = -(-product.sizes[columns] // lanes)
+    vectors = -(-product.sizes[columns] // target.lanes(dtype))
     others = [axis for axis in range(len(product.sizes)) if axis != columns]
 
     def row_cost(axis: int) -> tuple[float, int]:
@@ -130,6 +138,13 @@ def _tile(product: Product, target: Target, threaded: bool, worth: float, *, unr
         ],
     )
 
+
+def _tile(product: Product, target: Target, threaded: bool, worth: float, *, unrolls: bool) -> None:
+    """`worth` is the share of this product's time that one more tile must save."""
+    dtype = product.left.buffer.dtype
+    target = target.fitted(product.sizes[-1], dtype)
+    lanes = target.lanes(dtype)
+    vectors = -(-product.sizes[-1] // lanes)
     row_count, outer = product.sizes[-2], product.depth[0]
     price = worth * register_tiles(row_count, vectors, target)[0]
     _, tile, last = register_tiles(row_count, vectors, target, price)

@@ -23,35 +23,20 @@ _LONG_STEP = 16
 _TERMS_AHEAD = 8
 
 
-class ProductWriter:
-    def __init__(self, product: Product, pointer: Pointer, define: Define, target: Target) -> None:
-        assert product.tiling is not None
-        self.product, self.tiling, self.pointer, self.define = product, product.tiling, pointer, define
-        self.target, dtype = target, product.left.buffer.dtype
-        self.index, self.itemsize = index_type(product), dtype.itemsize
-        self.rows, self.columns = product.sizes[-2:]
-        self.type, (self.suffix, self.lanes) = TYPES[dtype], vector_for(self.columns, dtype, target)
-        self.direct = stores_directly(product)
-        self.sum_stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
-        self.streams = far_streams(product)
-        self.blocked = self.tiling.block_depth < product.depth[0].size
+class BlockWriter:
+    """What both kinds of product share: loops over blocks of sums, `sum_stride` apart, and the epilogue."""
 
-    def lines(self) -> list[str]:
-        tiling = self.tiling
-        usual = (-(-self.columns // self.lanes) - tiling.last.vectors) // tiling.tile.vectors
-        widths = [tiling.tile.vectors * self.lanes] * usual
-        widths.append(self.columns - sum(widths))
-        per_block = (
-            len(widths)
-            if tiling.block_vectors * self.lanes >= self.columns
-            else tiling.block_vectors // tiling.tile.vectors
-        )
-        blocks = [tuple(widths[start : start + per_block]) for start in range(0, len(widths), per_block)]
-        count = f"{self.rows} - row < {tiling.block_rows} ? (int)({self.rows} - row) : {tiling.block_rows}"
-        body = [f"const int rows = {count if self.rows % tiling.block_rows else tiling.block_rows};"]
-        body += self._runs("column", blocks, sum, self._block)
-        lines = stepping(self.product, "row", 0, self.rows, tiling.block_rows, body)
-        return nest(self.product, range(len(self.product.sizes) - 2), lines)
+    def __init__(self, product: Product, pointer: Pointer, define: Define, target: Target, sum_stride: int) -> None:
+        self.product, self.pointer, self.define, self.target = product, pointer, define, target
+        dtype = product.left.buffer.dtype
+        self.index, self.type, self.itemsize = index_type(product), TYPES[dtype], dtype.itemsize
+        self.rows, self.columns = product.sizes[-2:]
+        self.sum_stride = sum_stride
+
+    def _over_rows(self, step: int, lines: list[str]) -> list[str]:
+        """`lines` for each block of `rows` rows from `row` on."""
+        count = f"{self.rows} - row < {step} ? (int)({self.rows} - row) : {step}" if self.rows % step else step
+        return stepping(self.product, "row", 0, self.rows, step, [f"const int rows = {count};", *lines])
 
     def _runs(
         self, variable: str, items: Sequence[Any], width: Callable[[Any], int], lines_for: Callable[[Any], list[str]]
@@ -69,16 +54,6 @@ class ProductWriter:
         names = [*positions(self.product)[:-2], "row", "column"]
         return f"{base} + {affine(offset, [*zip(names, access.strides), *terms])}"
 
-    def _block(self, widths: tuple[int, ...]) -> list[str]:
-        size, step = self.product.depth[0].size, self.tiling.block_depth
-        lines = self._runs("panel", widths, int, self._panel)
-        if self.blocked:
-            terms = f"const int terms = {size} - term < {step} ? (int)({size} - term) : {step};"
-            lines = stepping(self.product, "term", 0, size, step, [terms, *lines])
-        if self.direct or self.tiling.by_tile:
-            return lines
-        return lines + self._epilogue("row", "rows", "column", sum(widths))
-
     def _epilogue(self, row: str, rows: str, column: str, width: int) -> list[str]:
         """Finish the sums in the scratch buffer, the first of which is that of `row` and `column`."""
         product = self.product
@@ -88,6 +63,41 @@ class ProductWriter:
             return Point(product, self.pointer, places, f"scratch[r*{self.sum_stride} + {place}]")
 
         return braces(f"GK_ROLLED for (int r = 0; r < {rows}; r++)", along_row(product, width, self.target, point_at))
+
+
+class ProductWriter(BlockWriter):
+    def __init__(self, product: Product, pointer: Pointer, define: Define, target: Target) -> None:
+        assert product.tiling is not None
+        self.tiling, self.direct = product.tiling, stores_directly(product)
+        self.suffix, self.lanes = vector_for(product.sizes[-1], product.left.buffer.dtype, target)
+        stride = product.stores[0].access.strides[-2] if self.direct else scratch_stride(product, self.lanes)
+        super().__init__(product, pointer, define, target, stride)
+        self.streams = far_streams(product)
+        self.blocked = self.tiling.block_depth < product.depth[0].size
+
+    def lines(self) -> list[str]:
+        tiling = self.tiling
+        usual = (-(-self.columns // self.lanes) - tiling.last.vectors) // tiling.tile.vectors
+        widths = [tiling.tile.vectors * self.lanes] * usual
+        widths.append(self.columns - sum(widths))
+        per_block = (
+            len(widths)
+            if tiling.block_vectors * self.lanes >= self.columns
+            else tiling.block_vectors // tiling.tile.vectors
+        )
+        blocks = [tuple(widths[start : start + per_block]) for start in range(0, len(widths), per_block)]
+        lines = self._over_rows(tiling.block_rows, self._runs("column", blocks, sum, self._block))
+        return nest(self.product, range(len(self.product.sizes) - 2), lines)
+
+    def _block(self, widths: tuple[int, ...]) -> list[str]:
+        size, step = self.product.depth[0].size, self.tiling.block_depth
+        lines = self._runs("panel", widths, int, self._panel)
+        if self.blocked:
+            terms = f"const int terms = {size} - term < {step} ? (int)({size} - term) : {step};"
+            lines = stepping(self.product, "term", 0, size, step, [terms, *lines])
+        if self.direct or self.tiling.by_tile:
+            return lines
+        return lines + self._epilogue("row", "rows", "column", sum(widths))
 
     def _panel(self, width: int) -> list[str]:
         product, outer = self.product, self.product.depth[0]

@@ -7,6 +7,7 @@ from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gradkiln.backends.c.dots import DotsWriter
 from gradkiln.backends.c.headers import definitions_for, header
 from gradkiln.backends.c.kernels import kernel_loops
 from gradkiln.backends.c.products import ProductWriter
@@ -19,6 +20,7 @@ from gradkiln.compiler.program import (
     Buffer,
     Call,
     Counter,
+    Dots,
     Kernel,
     Loop,
     Parallel,
@@ -237,7 +239,8 @@ class _ProgramWriter:
             if kernel.scratch is not None:
                 parameters.append(f"{TYPES[kernel.scratch.dtype]} *GK_RESTRICT scratch")
                 arguments.append(self._memory(kernel.scratch))
-            body = ProductWriter(kernel, pointer, self.source.define, self.program.target).lines()
+            others = pointer, self.source.define, self.program.target
+            body = (DotsWriter(kernel, *others) if isinstance(kernel, Dots) else ProductWriter(kernel, *others)).lines()
         else:
             body = kernel_loops(kernel, pointer, self.program.target)
         name = self.source.define("product" if isinstance(kernel, Product) else "kernel", ", ".join(parameters), body)

@@ -37,11 +37,13 @@ double(sqrt)(double) __attribute__((const));
 #define GK_FUNCTION static __attribute__((noinline))
 #define GK_RESTRICT __restrict
 #define GK_PREFETCH(address) __builtin_prefetch(address, 0, 3)
+#define GK_PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2) /* Not into the first-level cache. */
 #define GK_IN_ORDER __asm__ __volatile__("" :) /* Keeps the loops around it from being vectorised. */
 #else
 #define GK_INLINE static inline
 #define GK_FUNCTION static
 #define GK_RESTRICT
 #define GK_PREFETCH(address) (void)(address)
+#define GK_PREFETCH_FAR GK_PREFETCH
 #define GK_IN_ORDER (void)0
 #endif
