@@ -94,6 +94,21 @@ def test_a_recurrence_runs_twice_and_keeps_one_product_in_each_loop(threads):
     assert [len(statements(function, Product, loop)) for loop in statements(function, Loop)] == [1, 1]
 
 
+def test_a_task_of_a_recurrence_counts_all_its_steps_against_the_cache(threads):
+    threads(2)
+
+    def total(weight, xs):
+        return gk.scan(lambda h, x: (gk.tanh(h @ weight + x),) * 2, gk.zeros(xs.shape[1:]), xs)[1].sum(axis=2)
+
+    counts = []
+    for steps in (16, 200):
+        function, arguments = gk.jit(total), (normal(32, 32) / 8, normal(steps, 256, 32))
+        np.testing.assert_allclose(function(*arguments), total(*map(gk.tensor, arguments)), atol=1e-4)
+        counts.append(max(group.counter.count for group in statements(function, Parallel)))
+    assert counts[0] <= 4
+    assert counts[1] >= 16
+
+
 def test_a_convolution_and_its_gradients_never_store_their_windows(threads):
     threads(1)
     images, weight = normal(4, 16, 12, 12), normal(16, 16, 3, 3) / 12

@@ -114,11 +114,8 @@ class _Group:
                 period == self.written.get(buffer, period) == own.get(buffer, period) for buffer, period in reads
             ):
                 self.units, self.most_tasks, self.axes[kernel] = units, most_tasks, axis
-                self.divided_bytes += sum(
-                    (period or 0) * buffer.dtype.itemsize
-                    for buffer, period in own.items()
-                    if buffer not in self.written
-                )
+                new = own.keys() - self.written.keys()
+                self.divided_bytes += sum(buffer.size * buffer.dtype.itemsize for buffer in new)
                 self.written.update(own)
                 for buffer, period in reads:
                     self.shared_bytes += 0 if period or buffer in self.read else buffer.size * buffer.dtype.itemsize
