@@ -14,6 +14,7 @@ from gradkiln.backends.executable import SCATTERED, Caller
 
 _MOST_THREADS = 256
 _METH_FASTCALL = 0x80
+_NAME = b"compiled"
 _PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_NormalizeException")
 HostFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
@@ -70,13 +71,12 @@ def as_builtin(library: ctypes.CDLL, table: ctypes.Array[Any], slots: Sequence[i
     _lend_python(library, ("PyLong_AsVoidPtr", "PyLong_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread"))
     fields = [ctypes.addressof(table), object.__basicsize__, unlocks, SCATTERED, *slots]  # `gk_caller` of entry.h.
     caller = (ctypes.c_ssize_t * len(fields))(*fields)
-    definition = _MethodDefinition(b"compiled", _address(library.gk_builtin), _METH_FASTCALL, None)
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
+    # As bytes: the function reads it while being freed, and the collector may by then have emptied a ctypes object.
+    definition = bytes(_MethodDefinition(_NAME, _address(library.gk_builtin), _METH_FASTCALL, None))
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.py_object, ctypes.py_object)
     # In the place of its module, the function holds what it points into.
     kept = definition, library, table, caller
-    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), ctypes.addressof(caller), kept
-    )
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(definition, ctypes.addressof(caller), kept)
 
 
 def services_source() -> str:
