@@ -28,12 +28,15 @@ def leibniz(a):
 
 
 @staged
-def test_derivatives_of_det_are_right_at_every_rank(stage):
-    matrices = np.stack([np.rint(uniform(4, rank) * 2) @ np.rint(uniform(rank, 4, seed=1) * 2) for rank in range(5)])
-    assert np.linalg.matrix_rank(matrices).tolist() == [0, 1, 2, 3, 4]
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_derivatives_of_det_are_right_at_every_rank(stage, size):
+    ranks = list(range(size + 1))
+    left, right = (np.tril(np.rint(uniform(size, size, seed=seed) * 2), -1) + np.eye(size) for seed in (0, 1))
+    matrices = np.stack([left[::-1, :rank] @ right.T[:rank] for rank in ranks])
+    assert np.linalg.matrix_rank(matrices).tolist() == ranks
 
     def derivatives(det, a):
-        direction = uniform(4, 4, seed=2)
+        direction = uniform(size, size, seed=2)
 
         def along(function):
             return lambda x: gk.jvp(function, (x,), (direction,))[1]

@@ -144,7 +144,26 @@ DIAGONALIZE = Primitive(
 
 def _cofactors(a: Node, *directions: Node) -> Node:
     """The gradient of det at `a`, differentiated once along each direction. It is symmetric in them."""
+    if not directions and isinstance(a.shape[-1], int) and a.shape[-1] in (2, 3):
+        return _small_cofactors(a)
     return apply(COFACTORS, (a, *directions))
+
+
+def _small_cofactors(a: Node) -> Node:
+    """Minors of at most 2×2 are as accurate written out as by elimination, and far quicker."""
+    stack, size = a.shape[:-2], a.shape[-1]
+    flat = reshape(a, (*stack, size * size))
+    entries = [columns(flat, position, 1) for position in range(size * size)]
+
+    def cofactor(row: int, column: int) -> Node:
+        def after(down: int, across: int) -> Node:
+            return entries[(row + down) % size * size + (column + across) % size]
+
+        if size == 2:
+            return after(1, 1) if row == column else -after(1, 1)
+        return after(1, 1) * after(2, 2) - after(1, 2) * after(2, 1)
+
+    return reshape(concatenate([cofactor(*place) for place in np.ndindex(size, size)], len(stack)), a.shape)
 
 
 def _compose_cofactors(a: Node, *directions: Node) -> Node:
