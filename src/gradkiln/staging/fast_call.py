@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,7 @@ class _Writer:
     def __init__(self, specialization: Specialization, arguments: Arguments) -> None:
         self.specialization, self.arguments = specialization, arguments
         self.names: dict[str, Any] = {}
+        self.cells: dict[str, types.CellType] = {}
         self.checks: list[str] = []
         self.before: list[str] = []
         self.operands: list[str] = []  # The arguments as nodes that a derivative can keep.
@@ -129,7 +131,8 @@ class _Writer:
             elif variable.value is ABSENT:
                 self.checks.append(f"{name(variable.get)}() is {name(ABSENT)}")
             else:
-                self.checks.append(f"{name(variable.home)}.cell_contents is {name(variable.value)}")
+                self.cells[cell := f"c{len(self.cells)}"] = variable.home
+                self.checks.append(f"{cell} is {name(variable.value)}")
         if executable.calls_host:
             self.checks.append("not executable.is_running")
         given = [f"a{position}" for position in range(len(self.arguments.leaves))]
@@ -152,7 +155,7 @@ class _Writer:
             f"def entry({''.join(f'{each}=ABSENT, ' for each in given)}{'/, ' * bool(given)}*others, **keywords):",
             " try:",
             f"  if not ({' and '.join(mode + self.checks)}): raise KeyError",
-            " except (KeyError, ValueError): pass",  # Or a variable has been deleted.
+            " except (KeyError, NameError): pass",  # Or a variable has been deleted.
             " else:",
             "  try:",  # Half the cost of `with`.
             *[f"   {name(lock.acquire)}()" for lock in locks],
@@ -172,5 +175,12 @@ class _Writer:
             new=object.__new__, empty=executable.empty, contiguous=executable.contiguous, otherwise=otherwise
         )
         self.names.update(ABSENT=ABSENT, executable=executable, call=executable.caller(list(self.arrays)))
-        exec(compile("\n".join(lines), f"{__file__} (written for one signature)", "exec"), self.names)
-        return self.names["entry"]
+        return self._define(lines)
+
+    def _define(self, lines: list[str]) -> Entry:
+        """The entry, as a closure over the function's own cells: that is the quickest way to read them."""
+        text = "\n ".join([f"def enclose({', '.join(self.cells)}):", *lines, "return entry"])
+        exec(compile(text, f"{__file__} (written for one signature)", "exec"), self.names)
+        entry = self.names["enclose"](*self.cells)
+        cells = tuple(self.cells[cell] for cell in entry.__code__.co_freevars)
+        return types.FunctionType(entry.__code__, self.names, argdefs=entry.__defaults__, closure=cells)
