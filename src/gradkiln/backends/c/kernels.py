@@ -7,10 +7,10 @@ from gradkiln.backends.c.reductions import plain_loops, reduce_columns, reduce_r
 from gradkiln.backends.c.syntax import Point, Pointer, affine, suffix
 from gradkiln.compiler.axes import transposed_axes
 from gradkiln.compiler.program import Kernel
-from gradkiln.compiler.target import Target
+from gradkiln.compiler.target import ALIGNMENT, Target
 
 
-def _transposition(kernel: Kernel, pointer: Pointer, reading: int, writing: int) -> list[str]:
+def _transposition(kernel: Kernel, pointer: Pointer, target: Target, reading: int, writing: int) -> list[str]:
     source, destination = kernel.reads()[0], kernel.writes()[0]
     outer = [axis for axis in range(len(kernel.sizes)) if axis not in (reading, writing)]
     source_start, destination_start = (
@@ -25,7 +25,10 @@ def _transposition(kernel: Kernel, pointer: Pointer, reading: int, writing: int)
         kernel.sizes[writing],
         kernel.sizes[reading],
     ]
-    return nest(kernel, outer, [f"gk_transpose_{suffix(source.buffer.dtype)}({', '.join(map(str, arguments))});"])
+    dtype, side = source.buffer.dtype, min(kernel.sizes[reading], kernel.sizes[writing])
+    has_squares = target.vector_bytes == ALIGNMENT and dtype.kind == "f" and side >= target.lanes(dtype)
+    routine = f"gk_transpose{'_squares' * has_squares}_{suffix(dtype)}"
+    return nest(kernel, outer, [f"{routine}({', '.join(map(str, arguments))});"])
 
 
 def kernel_loops(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
@@ -34,7 +37,7 @@ def kernel_loops(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
     if any(kernel.reduced):
         return reduce_rows(kernel, pointer, target) if kernel.reduced[-1] else reduce_columns(kernel, pointer)
     if (axes := transposed_axes(kernel)) is not None:
-        return _transposition(kernel, pointer, *axes)
+        return _transposition(kernel, pointer, target, *axes)
     if kernel.fallible:
         return plain_loops(kernel, pointer)
     outer = positions(kernel)[:-1]
