@@ -70,3 +70,38 @@ def test_an_output_may_be_repeated_constant_or_the_carry():
     for found, wanted in [(last, expected[0]), (first, expected + 1), (second, expected), (rows, INPUTS)]:
         np.testing.assert_array_equal(found.numpy(), wanted)
     np.testing.assert_array_equal(ones.numpy(), np.ones((9, 2)))
+
+
+def shares_a_view(library, state, row):
+    total = state + row
+    view = total[::-1]
+    return library.tanh(total * 2) + view
+
+
+def long_chain(library, state, row):
+    for count in range(300):
+        state = library.sin(state) + row / (count + 1)
+    return state
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        shares_a_view,
+        long_chain,
+        lambda library, state, row: library.maximum(library.minimum(state, row) + 1, row),
+        lambda library, state, row: (total := state + row) * total - library.exp(-total * total),
+        lambda library, state, row: library.tanh(state[0] + row[0]) * row + (state + row > 0),
+        lambda library, state, row: library.concatenate([row[:, 4:] + 1, state[:, :4] * 2], axis=1) / 3,
+    ],
+)
+def test_reusing_arrays_changes_no_value_that_is_still_read(cell):
+    start, inputs = gk.ones((3, 8), dtype=gk.float64), gk.tensor(INPUTS)
+    last, states = gk.scan(lambda state, row: 2 * (cell(gk, state, row),), start, inputs)
+    expected = [np.ones((3, 8))]
+    for row in INPUTS:
+        expected.append(cell(np, expected[-1], row))
+    np.testing.assert_allclose(states.numpy(), expected[1:], rtol=1e-12)
+    np.testing.assert_array_equal(last.numpy(), states.numpy()[-1])
+    np.testing.assert_array_equal(start.numpy(), expected[0])
+    np.testing.assert_array_equal(inputs.numpy(), INPUTS)

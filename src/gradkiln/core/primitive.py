@@ -51,6 +51,8 @@ class Primitive:
     With neither code, decomposition nor routine, compiled code calls `evaluate` on the host."""
 
     many: bool = False
+    fills: bool = False
+    """What a loop calls makes a new array or fills `out=`, as a ufunc does. If elementwise, that may be an operand."""
     rearranges: bool = False
     """Linear, and each element of the one input appears exactly once in the result."""
     effectful: bool = False

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradkiln.core.basics import or_zeros, reshape
 from gradkiln.core.batching import with_batch
 from gradkiln.core.context import pristine
@@ -63,6 +65,7 @@ def define_elementwise(
     def batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any, **params: Any) -> Node:
         return apply(primitive, align_batches(inputs, batched), params)
 
+    fields.setdefault("fills", isinstance(evaluate, np.ufunc))
     primitive = Elementwise(name, infer, evaluate, partials=partials or None, batch=batch, code=expressions, **fields)
     return primitive
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gradkiln.core.interpreter import Interpreter
-from gradkiln.core.node import Node
+from gradkiln.core.interpreter import Interpreter, can_fill
 from gradkiln.primitives.contraction import CONTRACT, as_right_operand
 
 if TYPE_CHECKING:
@@ -16,11 +15,6 @@ if TYPE_CHECKING:
 
 _WORTH_A_COPY = 8
 """From this many steps, a loop copies its weights into the layout that multiplies fastest."""
-
-
-def _can_write(node: Node) -> bool:
-    """Whether it can be computed straight into its place in a stack."""
-    return node.value is None and bool(node.shape) and isinstance(node.primitive.evaluate, np.ufunc)
 
 
 def evaluate_scan(loop: Scan, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -34,12 +28,14 @@ def evaluate_scan(loop: Scan, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         ]
     stacked = body.outputs[loop.carries :]
     stacks = {node: np.empty((loop.length, *node.shape), node.dtype) for node in dict.fromkeys(stacked)}
-    written = [node for node in stacks if _can_write(node)]
-    copied = [node for node in stacks if not _can_write(node)]
+    written = [node for node in stacks if can_fill(node)]
+    copied = [node for node in stacks if not can_fill(node)]
     step = Interpreter(body.inputs, [*body.outputs[: loop.carries], *copied], body.effects, written).run
-    indexed, destinations = sequences + [stacks[node] for node in written], [stacks[node] for node in copied]
-    for number in reversed(range(loop.length)) if loop.reverse else range(loop.length):
-        outputs = step(constants + carries + [array[number] for array in indexed])
+    order = slice(None, None, -1 if loop.reverse else 1)
+    indexed = [array[order] for array in sequences + [stacks[node] for node in written]]
+    destinations = [stacks[node][order] for node in copied]
+    for number, *rows in zip(range(loop.length), *indexed):
+        outputs = step(constants + carries + rows)
         carries = outputs[: loop.carries]
         for stack, value in zip(destinations, outputs[loop.carries :]):
             stack[number] = value

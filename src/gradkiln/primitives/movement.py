@@ -238,14 +238,15 @@ def _assembler(shape: Shape, parts: Sequence[Shape], places: tuple[Place, ...]) 
     indices = list(map(python_slices, places, parts))
     has_gaps = sum(map(math.prod, parts)) < math.prod(shape)
 
-    def evaluate(base: np.ndarray, *values: np.ndarray) -> np.ndarray:
-        leader = base if all(base.strides) else values[0]  # Keeping its layout keeps the copies contiguous.
-        result = np.empty_like(leader, shape=shape, order="K" if all(leader.strides) else "C")
+    def evaluate(base: np.ndarray, *values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            leader = base if all(base.strides) else values[0]  # Keeping its layout keeps the copies contiguous.
+            out = np.empty_like(leader, shape=shape, order="K" if all(leader.strides) else "C")
         if has_gaps:
-            result[...] = base
+            out[...] = base
         for value, index in zip(values, indices):
-            result[index] = value
-        return result
+            out[index] = value
+        return out
 
     return evaluate
 
@@ -271,6 +272,7 @@ ASSEMBLE = Primitive(
     _infer_assemble,
     _evaluate_assemble,
     prepare=lambda node: _assembler(node.shape, [part.shape for part in node.inputs[1:]], **node.params),
+    fills=True,
     vjp=_transpose_assemble,
     jvp=linear_jvp,
     batch=_batch_assemble,

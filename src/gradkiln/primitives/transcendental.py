@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +17,19 @@ INLINE_COST = 16
 """That of a polynomial routine, which vectorises. What costs more is a call to libm."""
 
 
-def _inline(name: str, evaluate: Rule, *partials: Rule) -> Elementwise:
+def _inline(name: str, evaluate: Rule, *partials: Rule, **fields: Any) -> Elementwise:
     operands = ", ".join(f"{{{position}}}" for position in range(len(partials)))
-    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({operands})", *partials, cost=INLINE_COST)
+    return define_elementwise(name, evaluate, f"gk_{name}_{{t}}({operands})", *partials, cost=INLINE_COST, **fields)
 
 
 _SIGMOID_NUMBERS = {size: (np.array(40, f"f{size}"), np.array(1, f"f{size}")) for size in (4, 8)}
 """As arrays, which NumPy takes twice as quickly as Python's numbers."""
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
+def _sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     # 1 / (1 + exp(-x)) would overflow to 0 where the true value is still a subnormal. From 40 on it rounds to 1.
     limit, one = _SIGMOID_NUMBERS[x.itemsize]
-    odds = np.exp(np.minimum(x, limit))
+    odds = np.exp(np.minimum(x, limit, out=out), out)
     odds /= odds + one
     return odds
 
@@ -39,7 +40,7 @@ expm1 = _inline("expm1", np.expm1, lambda change, result, x: change * exp(x))
 log = _inline("log", np.log, lambda change, result, x: change / x)
 log1p = _inline("log1p", np.log1p, lambda change, result, x: change / (1 + x))
 tanh = _inline("tanh", np.tanh, lambda change, result, x: change * (1 - result * result))
-sigmoid = _inline("sigmoid", _sigmoid, lambda change, result, x: change * (result * (1 - result)))
+sigmoid = _inline("sigmoid", _sigmoid, lambda change, result, x: change * (result * (1 - result)), fills=True)
 
 log2 = _inline("log2", np.log2, lambda change, result, x: change / (x * math.log(2)))
 log10 = _inline("log10", np.log10, lambda change, result, x: change / (x * math.log(10)))
