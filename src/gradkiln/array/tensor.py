@@ -331,10 +331,11 @@ def _copy_out_of_cell(tensor: Tensor) -> Node:
 
 def _described(tensor: Tensor) -> Any:
     """Something with the tensor's shape and type, found without copying it out of its cell."""
-    if tensor._node is None and context.scope is None:
+    scope, node = context.scope, tensor._node
+    if node is None and scope is None:
         assert tensor._cell is not None
         return tensor._cell.storage
-    return read(tensor)
+    return node if tensor._scope is scope and node is not None else read_in(scope, tensor)
 
 
 def unshared(source: Any, node: Node) -> Node:

@@ -11,8 +11,7 @@ import numpy as np
 from gradkiln.core.basics import cast
 from gradkiln.core.body import Body, trace_body
 from gradkiln.core.context import context, pristine
-from gradkiln.core.dtypes import DType
-from gradkiln.core.node import Node, constant, scalar
+from gradkiln.core.node import Node, Type, constant, scalar
 
 Formula = Callable[..., Sequence[Node]]
 
@@ -26,18 +25,22 @@ def formula(function: Formula) -> Formula:
     The first operand is a node. The others are converted to its type, and may be Python floats.
     """
 
-    @functools.cache
-    def traced(count: int, dtype: DType) -> Body:
+    def converting(first: Node, *others: Node) -> Sequence[Node]:
+        return function(first, *[cast(other, first.dtype) for other in others])
+
+    @functools.lru_cache(maxsize=256)
+    def traced(*types: Type) -> Body:
         with pristine():
-            return trace_body([((), dtype)] * count, function)
+            return trace_body(types, converting)
 
     @functools.wraps(function)
     def call(*operands: Any) -> Sequence[Node]:
         dtype = operands[0].dtype
-        nodes = [cast(each, dtype) if type(each) is Node else known_number(each, dtype) for each in operands]
-        arrays = [node.value for node in nodes if type(node.value) is np.ndarray]
-        if len(arrays) < len(nodes) or context.recording or context.observer is not None:
-            return function(*nodes)
-        return list(map(constant, traced(len(nodes), dtype).evaluate(arrays)))
+        if not context.recording and context.observer is None:
+            arrays = [each.value if type(each) is Node else known_number(each, dtype).value for each in operands]
+            types = [(array.shape, array.dtype) for array in arrays if type(array) is np.ndarray]
+            if len(types) == len(arrays):
+                return list(map(constant, traced(*types).evaluate(arrays)))
+        return converting(*[each if type(each) is Node else known_number(each, dtype) for each in operands])
 
     return call

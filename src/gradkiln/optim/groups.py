@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from numbers import Real
 from typing import Any
@@ -38,6 +40,12 @@ def checked_setting(function: str, name: str, value: Any) -> Any:
     return value
 
 
+@functools.lru_cache(maxsize=256)
+def _attribute(name: str) -> str:
+    """Interned, as Python finds other names several times more slowly."""
+    return sys.intern(f"setting {name}")
+
+
 class ParamGroup(Stateful, MutableMapping[str, Any]):
     """One entry of `optimizer.param_groups`, used like a dict.
 
@@ -52,7 +60,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         try:
-            value = getattr(self, f"setting {name}")
+            value = getattr(self, _attribute(name))
         except AttributeError:
             raise KeyError(name) from None
         return shown(self.rate) if name == "lr" else value
@@ -66,7 +74,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             value = None
         else:
             value = checked_setting(self._function, name, value)
-        attribute = f"setting {name}"
+        attribute = _attribute(name)
         if not hasattr(self, attribute):
             self._names = (*self._names, name)
         elif _is_same(getattr(self, attribute), value):
@@ -76,7 +84,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     def __delitem__(self, name: str) -> None:
         if name not in self._names:
             raise KeyError(name)
-        delattr(self, f"setting {name}")
+        delattr(self, _attribute(name))
         self._names = tuple(other for other in self._names if other != name)
 
     def __iter__(self) -> Iterator[str]:

@@ -45,7 +45,7 @@ def _evaluate_sum(x: np.ndarray, axes: Axes) -> np.ndarray:
     if (
         x.size <= _PLAIN_SUM
         or x.dtype.kind != "f"
-        or (count := math.prod(x.shape[axis] for axis in axes)) <= _PLAIN_SUM
+        or (count := math.prod(map(x.shape.__getitem__, axes))) <= _PLAIN_SUM
     ):
         return np.add.reduce(x, axes, x.dtype)
     if x.dtype == float32:
@@ -117,7 +117,7 @@ def _weigh(node: Node, change: Node) -> Node:
 
 def _evaluate_extreme(function: np.ufunc, x: np.ndarray, axes: Axes) -> np.ndarray:
     """NumPy reduces short axes, such as a pool's windows, several times slower than it compares their slices."""
-    if x.size < _BLOCK or not 1 < math.prod(x.shape[axis] for axis in axes) <= _SHORT:
+    if x.size < _BLOCK or not 1 < math.prod(map(x.shape.__getitem__, axes)) <= _SHORT:
         return function.reduce(x, axes)
     moved = np.moveaxis(x, axes, range(len(axes)))
     first, second, *others = (moved[index] for index in np.ndindex(moved.shape[: len(axes)]))
