@@ -94,6 +94,15 @@ def test_every_target_is_right_on_this_machine_with_and_without_vectors(target, 
         run_self_test(export, flags=flags)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_ragged_products_with_large_epilogues_build_strictly(target, tmp_path):
+    def layers(x, first, second):
+        return gk.relu(gk.relu(x @ first) @ second.T)
+
+    operands = normal(101, 40), normal(40, 790, seed=1) / 8, normal(37, 790, seed=2) / 32
+    run_self_test(gk.export_c(layers, *operands, path=tmp_path, name="model", target=target, self_test=True))
+
+
 def test_the_self_test_allows_float32_rounding_in_a_float64_result(tmp_path):
     run_self_test(gk.export_c(lambda x: gk.tanh(x).astype(gk.float64), normal(64), path=tmp_path, self_test=True))
 

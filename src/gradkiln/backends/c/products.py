@@ -62,7 +62,9 @@ class BlockWriter:
             places = [*positions(product)[:-2], f"({row} + r)", f"({column} + {place})"]
             return Point(product, self.pointer, places, f"scratch[r*{self.sum_stride} + {place}]")
 
-        return braces(f"GK_ROLLED for (int r = 0; r < {rows}; r++)", along_row(product, width, self.target, point_at))
+        # GCC warns of a hint on a loop whose condition has a choice in it.
+        loop = f"GK_ROLLED for (int r = 0, count = {rows}; r < count; r++)"
+        return braces(loop, along_row(product, width, self.target, point_at))
 
 
 class ProductWriter(BlockWriter):
