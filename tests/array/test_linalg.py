@@ -54,6 +54,15 @@ def test_derivatives_of_det_are_right_at_every_rank(stage, size):
 
 
 @staged
+@pytest.mark.parametrize(("dtype", "large"), [("f4", 2.0**66), ("f8", 2.0**514)])
+def test_a_cofactor_that_fits_is_found_although_its_products_overflow(stage, dtype, large):
+    gradient = stage(gk.grad(linalg.det))
+    a = np.array([[large, large, 0], [large, large * (1 + 2**-10), 0], [0, 0, 1 / large]], dtype)
+    np.testing.assert_array_equal(gradient(a), [[1 + 2**-10, -1, 0], [-1, 1, 0], [0, 0, large * 2**-10 * large]])
+    np.testing.assert_array_equal(gradient(np.full((3, 3), np.finfo(dtype).max, dtype)), np.zeros((3, 3)))
+
+
+@staged
 def test_a_bad_matrix_gives_nan_and_spares_the_rest(stage):
     good = np.array([[4.0, 1], [1, 3]])
     stack = np.stack([good, [[1, 0], [0, 0]], [[0, np.nan], [0, 1]], good])

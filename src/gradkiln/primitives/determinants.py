@@ -144,24 +144,33 @@ DIAGONALIZE = Primitive(
 
 def _cofactors(a: Node, *directions: Node) -> Node:
     """The gradient of det at `a`, differentiated once along each direction. It is symmetric in them."""
-    if not directions and isinstance(a.shape[-1], int) and a.shape[-1] in (2, 3):
-        return _small_cofactors(a)
     return apply(COFACTORS, (a, *directions))
 
 
-def _small_cofactors(a: Node) -> Node:
+def _small_cofactors(a: Node, directions: Sequence[Node]) -> Node:
     """Minors of at most 2×2 are as accurate written out as by elimination, and far quicker."""
     stack, size = a.shape[:-2], a.shape[-1]
-    flat = reshape(a, (*stack, size * size))
-    entries = [columns(flat, position, 1) for position in range(size * size)]
+    # Each row of a minor comes from one of these.
+    sources = [reshape(x, (*stack, size * size)) for x in (*directions, a, a)[: size - 1]]
+    scale = 0.5 ** (np.finfo(a.dtype).maxexp // 2 + 2)
 
     def cofactor(row: int, column: int) -> Node:
-        def after(down: int, across: int) -> Node:
-            return entries[(row + down) % size * size + (column + across) % size]
+        def after(source: Node, down: int, across: int) -> Node:
+            return columns(source, (row + down) % size * size + (column + across) % size, 1)
 
         if size == 2:
-            return after(1, 1) if row == column else -after(1, 1)
-        return after(1, 1) * after(2, 2) - after(1, 2) * after(2, 1)
+            return after(sources[0], 1, 1) * (1 if row == column else -1)
+
+        def minors(factor: float) -> Node:
+            terms = []
+            for upper, lower in itertools.permutations(sources) if directions else [sources]:
+                top, bottom = ([after(x, down, k) * factor for k in (1, 2)] for x, down in ((upper, 1), (lower, 2)))
+                terms.append(top[0] * bottom[1] - top[1] * bottom[0])
+            return functools.reduce(operator.add, terms)
+
+        # Products may overflow although their difference fits.
+        direct = minors(1)
+        return where(absolute(direct) < math.inf, direct, minors(scale) * (1 / scale) * (1 / scale))
 
     return reshape(concatenate([cofactor(*place) for place in np.ndindex(size, size)], len(stack)), a.shape)
 
@@ -171,6 +180,8 @@ def _compose_cofactors(a: Node, *directions: Node) -> Node:
     stack, size, order = a.shape[:-2], a.shape[-1], len(directions) + 1
     if size < order:  # The determinant has degree `size`.
         return full(a.shape, 0, a.dtype)
+    if size in (2, 3):
+        return _small_cofactors(a, directions)
     work, left, right = apply_many(DIAGONALIZE, [a])
     changes = [product(left, direction, transposed(right)) for direction in directions]
 
