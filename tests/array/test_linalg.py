@@ -62,6 +62,23 @@ def test_a_cofactor_that_fits_is_found_although_its_products_overflow(stage, dty
     np.testing.assert_array_equal(gradient(np.full((3, 3), np.finfo(dtype).max, dtype)), np.zeros((3, 3)))
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_compiled_det_pivots_and_survives_extreme_scales(size):
+    random, det = np.random.default_rng(0), gk.jit(linalg.det)
+    whole = random.integers(-2, 3, (500, size, size)).astype(float)
+    close(det(whole), np.rint(np.linalg.det(whole)))
+    # Near rank one, an expansion in cofactors would lose every digit.
+    close_to_ones = 1 + 2.0**-30 * np.eye(size)
+    np.testing.assert_allclose(det(close_to_ones), 2.0 ** (-30 * (size - 1)) * (size + 2.0**-30), rtol=1e-6)
+    powers = np.array(list(itertools.product([-math.inf, -1000, -530, 0, 600, 1000], repeat=size)))
+    with np.errstate(over="ignore"):
+        diagonals, expected = 2.0 ** powers[:, None] * np.eye(size), 2.0 ** powers.sum(axis=1)
+    fits = (abs(powers.sum(axis=1)) < 1020) | (expected == 0)
+    np.testing.assert_allclose(det(diagonals).numpy()[fits], expected[fits], rtol=1e-12)
+    one_nan_each = np.where(np.eye(size * size), np.nan, 0).reshape(-1, size, size)
+    assert np.isnan(det(one_nan_each).numpy()).all()
+
+
 @staged
 def test_a_bad_matrix_gives_nan_and_spares_the_rest(stage):
     good = np.array([[4.0, 1], [1, 3]])

@@ -32,6 +32,9 @@ from gradkiln.primitives.movement import concatenate, iota_along, pad
 from gradkiln.primitives.reductions import reduce_sum
 from gradkiln.primitives.transcendental import exp, log
 
+_WRITTEN_OUT = (2, 3)
+"""The sizes of matrix for which a routine's loops would cost far more than its arithmetic."""
+
 
 def _row_product(first: Node, x: Node) -> Node:
     """`first` times all of its row of `x`, which may be empty."""
@@ -91,7 +94,37 @@ def det(a: Node) -> Node:
     return apply(DET, (a,))
 
 
+def _written_out_pivots(a: Node) -> list[Node]:
+    """Elimination with partial pivoting as elementwise steps, which run on a vector of matrices at a time."""
+    size = a.shape[-1]
+    flat = reshape(a, (*a.shape[:-2], size * size))
+    rows = [[columns(flat, row * size + column, 1) for column in range(size)] for row in range(size)]
+    pivots = []
+    while rows:
+        top, *others = rows
+        for place, row in enumerate(others):
+            larger = absolute(row[0]) > absolute(top[0])
+            # Negating one of two exchanged rows keeps the determinant.
+            others[place] = [where(larger, -above, own) for above, own in zip(top, row)]
+            top = [where(larger, own, above) for above, own in zip(top, row)]
+        pivots.append(top[0])
+        divisor = where(equal(top[0], 0), 1, top[0])
+        rows = [[own - row[0] / divisor * above for above, own in zip(top[1:], row[1:])] for row in others]
+    return pivots
+
+
+def _balanced_product(first: Node, second: Node, third: Node | None = None) -> Node:
+    """If two factors overflow or vanish on the way to a value that fits, the third offsets either of them."""
+    pair = first * second
+    if third is None:
+        return pair
+    usable = (absolute(pair) >= float(np.finfo(pair.dtype).tiny)) & (absolute(pair) < math.inf)
+    return where(usable | equal(second, 0), pair * third, first * third * second)
+
+
 def _decompose_det(a: Node) -> Node:
+    if a.shape[-1] in _WRITTEN_OUT:
+        return reshape(_balanced_product(*_written_out_pivots(a)) + 0, a.shape[:-2])
     parity, pivots = _parity_and_pivots(a)
     direct = _row_product(parity, pivots)
     signs, logarithm = _sign_and_logarithm(parity, pivots)
@@ -180,7 +213,7 @@ def _compose_cofactors(a: Node, *directions: Node) -> Node:
     stack, size, order = a.shape[:-2], a.shape[-1], len(directions) + 1
     if size < order:  # The determinant has degree `size`.
         return full(a.shape, 0, a.dtype)
-    if size in (2, 3):
+    if size in _WRITTEN_OUT:
         return _small_cofactors(a, directions)
     work, left, right = apply_many(DIAGONALIZE, [a])
     changes = [product(left, direction, transposed(right)) for direction in directions]
