@@ -75,6 +75,8 @@ def test_compiled_det_pivots_and_survives_extreme_scales(size):
         diagonals, expected = 2.0 ** powers[:, None] * np.eye(size), 2.0 ** powers.sum(axis=1)
     fits = (abs(powers.sum(axis=1)) < 1020) | (expected == 0)
     np.testing.assert_allclose(det(diagonals).numpy()[fits], expected[fits], rtol=1e-12)
+    infinite_but_singular = np.diag([np.inf, 0, 1, 1][:size])
+    assert det(infinite_but_singular).item() == linalg.det(infinite_but_singular).item() == 0
     one_nan_each = np.where(np.eye(size * size), np.nan, 0).reshape(-1, size, size)
     assert np.isnan(det(one_nan_each).numpy()).all()
 

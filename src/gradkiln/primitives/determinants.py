@@ -119,18 +119,21 @@ def _balanced_product(first: Node, second: Node, third: Node | None = None) -> N
     if third is None:
         return pair
     usable = (absolute(pair) >= float(np.finfo(pair.dtype).tiny)) & (absolute(pair) < math.inf)
-    return where(usable | equal(second, 0), pair * third, first * third * second)
+    return where(usable, pair * third, first * third * second)
 
 
 def _decompose_det(a: Node) -> Node:
+    """As in LAPACK, a zero pivot gives 0 even beside an infinite one."""
     if a.shape[-1] in _WRITTEN_OUT:
-        return reshape(_balanced_product(*_written_out_pivots(a)) + 0, a.shape[:-2])
+        each = _written_out_pivots(a)
+        singular = equal(functools.reduce(operator.mul, map(sign, each)), 0)
+        return reshape(where(singular, 0, _balanced_product(*each)), a.shape[:-2])
     parity, pivots = _parity_and_pivots(a)
     direct = _row_product(parity, pivots)
     signs, logarithm = _sign_and_logarithm(parity, pivots)
     # The product may overflow or vanish on the way to a value that fits.
     usable = (absolute(direct) > 0) & (absolute(direct) < math.inf)
-    return reshape(where(usable, direct, signs * exp(logarithm)), parity.shape)
+    return reshape(where(usable, direct, where(equal(signs, 0), 0, signs * exp(logarithm))), parity.shape)
 
 
 DET = Primitive(
