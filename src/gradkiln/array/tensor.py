@@ -331,11 +331,10 @@ def _copy_out_of_cell(tensor: Tensor) -> Node:
 
 def _described(tensor: Tensor) -> Any:
     """Something with the tensor's shape and type, found without copying it out of its cell."""
-    scope, node = context.scope, tensor._node
-    if node is None and scope is None:
+    if tensor._node is None and context.scope is None:
         assert tensor._cell is not None
         return tensor._cell.storage
-    return node if tensor._scope is scope and node is not None else read_in(scope, tensor)
+    return read(tensor)
 
 
 def unshared(source: Any, node: Node) -> Node:

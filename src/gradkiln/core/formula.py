@@ -36,11 +36,10 @@ def formula(function: Formula) -> Formula:
     @functools.wraps(function)
     def call(*operands: Any) -> Sequence[Node]:
         dtype = operands[0].dtype
-        if not context.recording and context.observer is None:
-            arrays = [each.value if type(each) is Node else known_number(each, dtype).value for each in operands]
-            types = [(array.shape, array.dtype) for array in arrays if type(array) is np.ndarray]
-            if len(types) == len(arrays):
-                return list(map(constant, traced(*types).evaluate(arrays)))
-        return converting(*[each if type(each) is Node else known_number(each, dtype) for each in operands])
+        nodes = [each if type(each) is Node else known_number(each, dtype) for each in operands]
+        arrays = [node.value for node in nodes if type(node.value) is np.ndarray]
+        if len(arrays) < len(nodes) or context.recording or context.observer is not None:
+            return converting(*nodes)
+        return list(map(constant, traced(*[(array.shape, array.dtype) for array in arrays]).evaluate(arrays)))
 
     return call
