@@ -152,8 +152,8 @@ imag = _unary("imag", lambda x: basics.zeros(*x.type), "Zeros, as all tensors ar
 bitwise_invert = _unary("bitwise_invert", logic.bitwise_invert, "~x, for integers and bools.")
 logical_not = _unary("logical_not", lambda x: ~truth(x), "Whether x is zero.")
 isnan = _unary("isnan", logic.isnan, "Whether x is NaN.")
-isinf = _real("isinf", stable.is_infinite, "Whether x is infinite.")
-isfinite = _real("isfinite", stable.is_finite, "Whether x is neither infinite nor NaN.")
+isinf = _real("isinf", arithmetic.is_infinite, "Whether x is infinite.")
+isfinite = _real("isfinite", arithmetic.is_finite, "Whether x is neither infinite nor NaN.")
 isposinf = _real("isposinf", lambda x: logic.equal(x, math.inf), "Whether x is +inf.")
 isneginf = _real("isneginf", lambda x: logic.equal(x, -math.inf), "Whether x is -inf.")
 signbit = _real("signbit", logic.signbit, "Whether the sign bit is set, as it is for -0.0.")
@@ -296,7 +296,7 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: b
             x, y = cast(x, float64), cast(y, float64)
         relative, absolute = (node_of("isclose", tolerance, x.dtype) for tolerance in (rtol, atol))
         near = arithmetic.absolute(x - y) <= arithmetic.absolute(y) * relative + absolute
-        close = (near & stable.is_finite(y)) | logic.equal(x, y)
+        close = (near & arithmetic.is_finite(y)) | logic.equal(x, y)
         return close | (logic.isnan(x) & logic.isnan(y)) if equal_nan else close
 
     return _combine("isclose", rule, promoted("isclose", a, b))

@@ -14,20 +14,12 @@ from gradkiln.core.basics import full, where
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import without
-from gradkiln.primitives.arithmetic import absolute, copysign
+from gradkiln.primitives.arithmetic import absolute, copysign, is_finite, is_infinite
 from gradkiln.primitives.logic import equal
 from gradkiln.primitives.reductions import reduce_max, reduce_sum, restore_axes
 from gradkiln.primitives.transcendental import exp, log, log1p, power, sin, sqrt
 
 _SINC_TERMS = 8  # Below 0.5 the next term of the series is under 1e-19.
-
-
-def is_infinite(x: Node) -> Node:
-    return equal(absolute(x), math.inf)
-
-
-def is_finite(x: Node) -> Node:
-    return absolute(x) < math.inf
 
 
 def largest_finite(dtype: DType) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,14 @@ relu = define_elementwise(
     {"if": "{0} <= 0 ? 0 : {0}", "u": "{0}"},
     lambda change, result, x: where(result <= 0, 0, change),
 )
+
+
+def is_infinite(x: Node) -> Node:
+    return equal(absolute(x), math.inf)
+
+
+def is_finite(x: Node) -> Node:
+    return absolute(x) < math.inf
 
 
 def whole_power(x: Node, exponent: int) -> Node:

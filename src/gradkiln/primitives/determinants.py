@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from gradkiln.core.basics import broadcast_to, full, reshape, where
 from gradkiln.core.node import Node, apply, apply_many, stop_gradient
 from gradkiln.core.primitive import Primitive
-from gradkiln.primitives.arithmetic import absolute, sign
+from gradkiln.primitives.arithmetic import absolute, is_finite, sign
 from gradkiln.primitives.cumulative import products_of_others, running_product
 from gradkiln.primitives.definition import batch_all, define_composite
 from gradkiln.primitives.linear_algebra import inverse, lu, solve
@@ -94,12 +94,16 @@ def det(a: Node) -> Node:
     return apply(DET, (a,))
 
 
-def _written_out_pivots(a: Node) -> list[Node]:
-    """Elimination with partial pivoting as elementwise steps, which run on a vector of matrices at a time."""
+def _entries(a: Node) -> list[list[Node]]:
+    """By row and column, each with a last axis of one."""
     size = a.shape[-1]
     flat = reshape(a, (*a.shape[:-2], size * size))
-    rows = [[columns(flat, row * size + column, 1) for column in range(size)] for row in range(size)]
-    pivots = []
+    return [[columns(flat, row * size + column, 1) for column in range(size)] for row in range(size)]
+
+
+def _written_out_pivots(a: Node) -> list[Node]:
+    """Elimination with partial pivoting as elementwise steps, which run on a vector of matrices at a time."""
+    rows, pivots = _entries(a), []
     while rows:
         top, *others = rows
         for place, row in enumerate(others):
@@ -118,7 +122,7 @@ def _balanced_product(first: Node, second: Node, third: Node | None = None) -> N
     pair = first * second
     if third is None:
         return pair
-    usable = (absolute(pair) >= float(np.finfo(pair.dtype).tiny)) & (absolute(pair) < math.inf)
+    usable = (absolute(pair) >= float(np.finfo(pair.dtype).tiny)) & is_finite(pair)
     return where(usable, pair * third, first * third * second)
 
 
@@ -132,7 +136,7 @@ def _decompose_det(a: Node) -> Node:
     direct = _row_product(parity, pivots)
     signs, logarithm = _sign_and_logarithm(parity, pivots)
     # The product may overflow or vanish on the way to a value that fits.
-    usable = (absolute(direct) > 0) & (absolute(direct) < math.inf)
+    usable = (absolute(direct) > 0) & is_finite(direct)
     return reshape(where(usable, direct, where(equal(signs, 0), 0, signs * exp(logarithm))), parity.shape)
 
 
@@ -185,30 +189,28 @@ def _cofactors(a: Node, *directions: Node) -> Node:
 
 def _small_cofactors(a: Node, directions: Sequence[Node]) -> Node:
     """Minors of at most 2×2 are as accurate written out as by elimination, and far quicker."""
-    stack, size = a.shape[:-2], a.shape[-1]
-    # Each row of a minor comes from one of these.
-    sources = [reshape(x, (*stack, size * size)) for x in (*directions, a, a)[: size - 1]]
-    scale = 0.5 ** (np.finfo(a.dtype).maxexp // 2 + 2)
+    size = a.shape[-1]
+    sources = (*directions, a, a)[: size - 1]  # Each row of a minor comes from one of these.
+    orders = list(itertools.permutations(sources)) if directions else [sources]
 
-    def cofactor(row: int, column: int) -> Node:
-        def after(source: Node, down: int, across: int) -> Node:
-            return columns(source, (row + down) % size * size + (column + across) % size, 1)
+    def cofactors(entries: dict[Node, list[list[Node]]]) -> Iterator[Node]:
+        for row, column in np.ndindex(size, size):
+            below, last, right, far = ((start + step) % size for start in (row, column) for step in (1, 2))
+            if size == 2:
+                entry = entries[sources[0]][below][right]
+                yield entry if row == column else -entry
+            else:
+                pairs = [(entries[upper][below], entries[lower][last]) for upper, lower in orders]
+                minors = [top[right] * bottom[far] - top[far] * bottom[right] for top, bottom in pairs]
+                yield functools.reduce(operator.add, minors)
 
-        if size == 2:
-            return after(sources[0], 1, 1) * (1 if row == column else -1)
-
-        def minors(factor: float) -> Node:
-            terms = []
-            for upper, lower in itertools.permutations(sources) if directions else [sources]:
-                top, bottom = ([after(x, down, k) * factor for k in (1, 2)] for x, down in ((upper, 1), (lower, 2)))
-                terms.append(top[0] * bottom[1] - top[1] * bottom[0])
-            return functools.reduce(operator.add, terms)
-
-        # Products may overflow although their difference fits.
-        direct = minors(1)
-        return where(absolute(direct) < math.inf, direct, minors(scale) * (1 / scale) * (1 / scale))
-
-    return reshape(concatenate([cofactor(*place) for place in np.ndindex(size, size)], len(stack)), a.shape)
+    entries = {x: _entries(x) for x in dict.fromkeys(sources)}
+    found = list(cofactors(entries))
+    if size == 3:  # Products may overflow although their difference fits.
+        scale = 0.5 ** (np.finfo(a.dtype).maxexp // 2 + 2)
+        scaled = cofactors({x: [[entry * scale for entry in row] for row in rows] for x, rows in entries.items()})
+        found = [where(is_finite(own), own, other * (1 / scale) * (1 / scale)) for own, other in zip(found, scaled)]
+    return reshape(concatenate(found, a.ndim - 2), a.shape)
 
 
 def _compose_cofactors(a: Node, *directions: Node) -> Node:

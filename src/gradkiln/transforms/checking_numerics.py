@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from gradkiln.array.modes import Mode
-from gradkiln.array.stable import is_finite, is_infinite
 from gradkiln.core.basics import cast
 from gradkiln.core.context import context, describe_source, setting
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, results
+from gradkiln.primitives.arithmetic import is_finite, is_infinite
 from gradkiln.primitives.host import check
 from gradkiln.primitives.logic import equal, isnan
 from gradkiln.primitives.reductions import reduce_sum

@@ -12,14 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.array.stable import is_finite, is_infinite
 from gradkiln.core.basics import cast, full, where
 from gradkiln.core.dtypes import DType, bool_, float32, float64, highest, int32, int64, uint64
 from gradkiln.core.node import Node, scalar
 from gradkiln.core.shapes import kept_shape
 from gradkiln.formats.onnx.values import UnsupportedError
 from gradkiln.formats.onnx.writing.writer import RULES, Writer, made_by, rule
-from gradkiln.primitives.arithmetic import absolute, ceil, copysign, floor, maximum, minimum, remainder, rint
+from gradkiln.primitives.arithmetic import (
+    absolute,
+    ceil,
+    copysign,
+    floor,
+    is_finite,
+    is_infinite,
+    maximum,
+    minimum,
+    remainder,
+    rint,
+)
 from gradkiln.primitives.logic import equal, isnan, not_equal, signbit
 from gradkiln.primitives.transcendental import atan, exp, log, sqrt, tanh
 
