@@ -194,7 +194,7 @@ def check_programs(seeds):
 @pytest.mark.parametrize("first", range(FIRST, END, GROUP))
 def test_random_programs(first, monkeypatch):
     if first // GROUP % 4 == 3:  # These are divided into tasks, however small they are.
-        for threshold in ("_WORTH_THREADS", "_WORTH_HANDING_OVER", "_WORTH_STARTING"):
+        for threshold in ("_WORTH_THREADS", "_WORTH_DIVIDING", "_WORTH_HANDING_OVER", "_WORTH_STARTING"):
             monkeypatch.setattr(tasks, threshold, 0)
         monkeypatch.setattr(runtime, "_threads", 2 + first // GROUP // 4 % 2)
     check_programs(range(first, min(first + GROUP, END)))

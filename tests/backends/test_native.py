@@ -26,6 +26,10 @@ def dense():
     return nn.Sequential(nn.Linear(300, 256), nn.Tanh(), nn.Dropout(0.1), nn.Linear(256, 10)), random(100, 300)
 
 
+def small():
+    return nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)), random(48, 32)
+
+
 def convolutional():
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16 * 121, 10)
     return nn.Sequential(*layers), random(33, 3, 24, 24)
@@ -78,6 +82,7 @@ def reduced(_):
     ("run", "make"),
     [
         (trained, dense),
+        (trained, small),
         (reduced, None),
         *(pytest.param(trained, make, marks=pytest.mark.slow) for make in (convolutional, recurrent, attention)),
     ],

@@ -411,3 +411,23 @@ def test_a_minor_product_gets_less_code_unless_the_major_one_may_not_run():
     rare, has_slight = tiles(lambda matrix: gk.cond(matrix[0, 0] > 9, lambda: matrix @ matrix, lambda: matrix))
     assert certain < rare
     assert not has_slight
+
+
+def test_tasks_take_the_axis_that_carries_them_through_the_most_work(threads):
+    threads(2)
+    function = gk.jit(lambda x, centres: gk.logsumexp(-((x[:, None] - centres) ** 2).sum(axis=2), axis=1))
+    x, centres = normal(4000, 6), normal(10, 6)
+    expected = np.log(np.exp(-((x[:, None] - centres) ** 2).sum(axis=2, dtype=np.float64)).sum(axis=1))
+    np.testing.assert_allclose(function(x, centres).numpy(), expected, rtol=1e-5, atol=1e-5)
+    assert len(statements(function, Parallel)) == 1
+
+
+def test_a_thread_packs_a_small_operand_once_for_all_its_tasks(threads):
+    threads(2)
+    function = gk.jit(lambda x, weight: gk.tanh(gk.tanh(x @ weight.T) @ weight) @ weight.T)
+    x, weight = normal(8192, 32), normal(48, 32) / 6
+    expected = np.tanh(np.tanh(x @ weight.T) @ weight) @ weight.T
+    for _ in range(3):
+        np.testing.assert_allclose(function(x, weight).numpy(), expected, atol=1e-5)
+    (group,) = statements(function, Parallel)
+    assert group.counter.count > 4 and len(group.setup) == 1

@@ -47,7 +47,8 @@ def listing(program: Program) -> str:
             )
             yield f"{indent}{summary(statement)}" + (f": {reads} -> {writes}" if reads or writes else "")
             for position, inner in enumerate(statement.blocks()):
-                yield from [f"{indent}else"] if position and inner else []
+                is_setup = isinstance(statement, Parallel) and inner is statement.setup
+                yield from [indent + ("first, on each thread" if is_setup else "else")] if position and inner else []
                 yield from lines(inner, indent + "  ")
 
     return "\n".join([f"program with an arena of {program.arena_bytes} bytes", *lines(program.statements, "  ")])

@@ -35,9 +35,12 @@ def _lifetimes(program: Program) -> dict[Buffer, list[int]]:
         visit(statement)
     # What crosses a loop's edge lives through all its iterations, and what tasks share through all the tasks.
     for start, end, region, used in regions:
+        lasting = set()
+        if isinstance(region, Parallel):
+            lasting = {buffer for buffer in used if not buffer.private}.union(*map(buffers_of, region.setup))
         for buffer in used:
             span = spans[buffer]
-            if span[0] <= start or span[1] > end or (isinstance(region, Parallel) and not buffer.private):
+            if span[0] <= start or span[1] > end or buffer in lasting:
                 span[:] = min(span[0], start), max(span[1], end)
     return spans
 

@@ -1,4 +1,4 @@
-"""Letting each task make its own packed copy of an input: that is quicker than fetching it from another core."""
+"""Letting each thread make its own packed copy of an input: that is quicker than fetching it from another core."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.program import Buffer, Kernel, Parallel, Program, Statement, buffers_of, walk
 
 _MODEST_BYTES = 1 << 19
+_REPAID = 8
+"""A thread's share of the work must be this many times the copy."""
 
 
 def is_packing(statement: Statement) -> bool:
@@ -42,8 +44,6 @@ def repeat_packing(program: Program) -> None:
             or first_write.get(source, len(block)) <= users[copy][-1]
         ):
             continue
-        if group.counter.count > 2 * target.threads:
-            continue
         parts = list(walk([group]))
         undivided = not any(
             counter is group.counter
@@ -55,14 +55,9 @@ def repeat_packing(program: Program) -> None:
         if (
             undivided
             and all(access.buffer is not copy for part in parts for access in part.writes())
-            and 32 * cycles(statement) < sum(map(cycles, group.body))
+            and _REPAID * cycles(statement) < cycles(group) / min(group.counter.count, target.threads)
         ):
-            assert isinstance(statement, Kernel)
             copy.private = True
             moved.add(statement)
-            for body in filter(None, group.blocks()):
-                first = next(
-                    place for place, inner in enumerate(body) if any(copy in buffers_of(part) for part in walk([inner]))
-                )
-                body.insert(first, statement.copy())
+            group.setup.append(statement)
     block[:] = [statement for statement in block if statement not in moved]

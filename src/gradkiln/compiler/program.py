@@ -330,9 +330,10 @@ class Parallel(Statement):
     counter: Counter
     body: list[Statement]
     rest: list[Statement]
+    setup: list[Statement] = field(default_factory=list)  # What each thread runs before its first task.
 
     def blocks(self) -> list[list[Statement]]:
-        return [self.body, self.rest]
+        return [self.body, self.rest, self.setup]
 
 
 def walk(block: Sequence[Statement]) -> Iterator[Statement]:

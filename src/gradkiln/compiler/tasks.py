@@ -1,216 +1,76 @@
-"""Dividing runs of statements into tasks.
-
-A task takes its share of the rows through a whole run of statements, so threads meet only where rows mix, and what
-a task needs only for itself is small and stays in its core's cache. No result depends on how the rows are shared.
-"""
+"""Choosing which runs of statements become tasks, and along which axis."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter as Tally
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
+from gradkiln.compiler.axes import normalize
 from gradkiln.compiler.cost import cycles
-from gradkiln.compiler.dependencies import predecessors, writes_state
-from gradkiln.compiler.ownership import Periods, best_axes, expose_owned_axes, periods
+from gradkiln.compiler.dependencies import predecessors
+from gradkiln.compiler.groups import Group
+from gradkiln.compiler.ownership import Periods
 from gradkiln.compiler.packing import is_packing
 from gradkiln.compiler.program import (
-    Access,
     Buffer,
-    Counter,
-    Depth,
     Kernel,
     Loop,
     Parallel,
-    Product,
     Program,
     Statement,
     walk,
 )
 from gradkiln.compiler.target import Target
-from gradkiln.compiler.tiling import vector_axis
 
-_WORTH_THREADS = 150_000
-"""Cycles of work below which a block stays on one thread: moving its data between cores would eat the gain."""
+_WORTH_THREADS = 15_000
+"""Cycles of a program's work for each thread. Whether they repay moving data between cores is timed as it runs."""
+_WORTH_DIVIDING = 150_000
+"""The cycles that a block inside a loop or a branch must have, since it is not timed on its own."""
 _WORTH_HANDING_OVER = 20_000
 _WORTH_STARTING = 1_500
-_TASK_BYTES = 1 << 17
 _LOOKAHEAD = 400
 
 
-def _smallest_share(kernel: Kernel, axis: int, target: Target) -> int:
-    """The fewest positions along `axis` that keep the kernel efficient."""
-    if isinstance(kernel, Product):
-        if axis == vector_axis(kernel):
-            return 2 * target.lanes(kernel.left.buffer.dtype)
-        rows = [size for other, size in enumerate(kernel.sizes) if other != axis and not kernel.right.strides[other]]
-        return 4 if kernel.right.strides[axis] == 0 and max(rows, default=1) < 4 else 1
-    return 8 if axis == len(kernel.sizes) - 1 and kernel.sizes[axis] > 256 else 1
-
-
-@dataclass
-class _Group:
-    target: Target
-    owners: Periods  # How earlier groups, and loops still to come, divide their arrays.
-    units: int = 0  # Every divided axis is a multiple of this.
-    most_tasks: int = 1 << 30
-    members: dict[Statement, None] = field(default_factory=dict)
-    axes: dict[Kernel, int] = field(default_factory=dict)
-    written: Periods = field(default_factory=dict)
-    read: Periods = field(default_factory=dict)
-    fallible: bool = False
-    cycles: float = 0
-    divided_bytes: int = 0
-    shared_bytes: int = 0
-
-    def admit(self, statement: Statement) -> bool:
-        parts = list(walk([statement]))
-        if any(not isinstance(part, Kernel | Loop) or (isinstance(part, Loop) and part.poll_every) for part in parts):
-            return False
-        if not any(isinstance(part, Kernel) for part in parts) or (self.fallible and writes_state(statement)):
-            return False
-        trial = (
-            self
-            if len(parts) == 1
-            else replace(self, axes=dict(self.axes), written=dict(self.written), read=dict(self.read))
-        )
-        if not all(
-            trial._admit_kernel(part, in_loop=part is not statement) for part in parts if isinstance(part, Kernel)
-        ):
-            return False
-        vars(self).update(vars(trial))
-        self.members[statement] = None
-        self.fallible |= statement.fallible
-        self.cycles += cycles(statement)
-        return True
-
-    def _admit_kernel(self, kernel: Kernel, in_loop: bool) -> bool:
-        if kernel.ordered:
-            return False
-        owners = {
-            access.buffer: self.written.get(access.buffer) or self.owners.get(access.buffer)
-            for access in kernel.reads() + kernel.writes()
-        }
-        owners = {buffer: period for buffer, period in owners.items() if period}
-        expose_owned_axes(kernel, owners)
-        for axis in best_axes(kernel, owners, in_loop):
-            size = kernel.sizes[axis]
-            units = math.gcd(self.units, size)
-            most_tasks = min(self.most_tasks, size // _smallest_share(kernel, axis, self.target))
-            if min(units, most_tasks) < max(2, min(self.target.threads, self.units or size, 8)):
-                continue
-            if (
-                min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks() // 4)
-                and self.members
-                and cycles(kernel) < self.cycles / 8
-            ):
-                continue  # A small kernel is not worth making every task too large for the cache.
-            writes, reads = periods(kernel, kernel.writes(), axis), periods(kernel, kernel.reads(), axis)
-            own = dict(writes)
-            if all(
-                period and period == own[buffer] == self.written.get(buffer, period) == self.read.get(buffer, period)
-                for buffer, period in writes
-            ) and all(
-                period == self.written.get(buffer, period) == own.get(buffer, period) for buffer, period in reads
-            ):
-                self.units, self.most_tasks, self.axes[kernel] = units, most_tasks, axis
-                new = own.keys() - self.written.keys()
-                self.divided_bytes += sum(buffer.size * buffer.dtype.itemsize for buffer in new)
-                self.written.update(own)
-                for buffer, period in reads:
-                    self.shared_bytes += 0 if period or buffer in self.read else buffer.size * buffer.dtype.itemsize
-                    self.read[buffer] = period if self.read.get(buffer, period) == period else None
-                return True
-        return False
-
-    def _wanted_tasks(self) -> int:
-        """Enough for the threads, and for what one task writes to stay in its core's cache."""
-        # Every task reads the undivided arrays again, so it should have more of its own than of those.
-        return max(self.target.threads, min(self.divided_bytes // max(_TASK_BYTES, 3 * self.shared_bytes), 64))
-
-    def _share(self) -> int:
-        """The units in one task."""
-        threads, wanted = self.target.threads, self._wanted_tasks()
-        limit = min(self.units, self.most_tasks)
-        even = [
-            count
-            for count in range(1, min(limit, 128) + 1)
-            if self.units % count == 0 and (count % threads == 0 or count >= 4 * threads)
-        ]
-        if even and min(even) <= 4 * wanted:
-            return self.units // min(even, key=lambda count: abs(math.log(count / wanted)))
-        return -(-self.units // min(limit, threads))
-
-    def build(self, uses: Tally[Buffer]) -> list[Statement]:
-        members = list(self.members)
-        share = self._share()
-        count, rest = divmod(self.units, share)
-        too_short = any(
-            isinstance(kernel, Product)
-            and axis == vector_axis(kernel)
-            and 0 < kernel.sizes[axis] // self.units * rest < self.target.vector_bytes
-            for kernel, axis in self.axes.items()
-        )
-        if too_short:  # A last share narrower than a vector joins the one before it.
-            count, rest = count - 1, rest + share
-        if self.cycles < _WORTH_HANDING_OVER or count + (rest > 0) < 2:
-            return members
-        inside = Tally(access.buffer for kernel in self.axes for access in kernel.reads() + kernel.writes())
-        private = {
-            buffer: replace(buffer, size=buffer.size // self.units * max(share, rest), private=True)
-            for buffer, period in self.written.items()
-            if buffer.kind == "temporary" and period and buffer.size % period == 0 and inside[buffer] == uses[buffer]
-        }
-        counter = Counter(count)
-
-        def shrunk(buffer: Buffer, distance: int) -> int:
-            """A private buffer keeps only one task's slabs of each period."""
-            whole_periods = buffer in private and distance % (self.written[buffer] or 1) == 0
-            return distance // self.units * max(share, rest) if whole_periods else distance
-
-        def part(statement: Statement, first: int | None, units: int) -> Statement:
-            if isinstance(statement, Loop):
-                return replace(statement, body=[part(inner, first, units) for inner in statement.body])
-            assert isinstance(statement, Kernel)
-            kernel, axis = statement.copy(), self.axes[statement]
-            scale = kernel.sizes[axis] // self.units
-
-            def move(access: Access) -> Access:
-                step = access.strides[axis] * scale
-                if access.buffer in private:
-                    strides = tuple(shrunk(access.buffer, stride) for stride in access.strides)
-                    steps = tuple((loop, shrunk(access.buffer, step)) for loop, step in access.steps)
-                    within = access.offset % (self.written[access.buffer] or 1)
-                    return Access(
-                        private[access.buffer], shrunk(access.buffer, access.offset - within) + within, strides, steps
-                    )
-                if first is not None:
-                    return access._replace(offset=access.offset + first * step)
-                return access._replace(steps=(*access.steps, (counter, units * step))) if step else access
-
-            if isinstance(kernel, Product):
-                left, right = kernel.left.buffer, kernel.right.buffer
-                kernel.depth = tuple(Depth(size, shrunk(left, a), shrunk(right, b)) for size, a, b in kernel.depth)
-            kernel.rewrite_accesses(move)
-            kernel.sizes = kernel.sizes[:axis] + (units * scale,) + kernel.sizes[axis + 1 :]
-            return kernel
-
-        last = [part(statement, count * share, rest) for statement in members] if rest else []
-        return [Parallel(counter, [part(statement, None, share) for statement in members], last)]
-
-
 def divide_into_tasks(program: Program) -> None:
-    uses = Tally(
-        access.buffer for statement in walk(program.statements) for access in statement.reads() + statement.writes()
-    )
-    _divide(program.statements, program.target, uses)
+    block, target = program.statements, program.target
+    uses = Tally(access.buffer for statement in walk(block) for access in statement.reads() + statement.writes())
+    total = sum(map(cycles, block))
+    threads = target.threads
+    while threads > 1 and total < threads * _WORTH_THREADS:
+        threads = 1 << (threads - 1).bit_length() - 1
+    if threads > 1 or total >= _WORTH_DIVIDING:
+        _divide(block, replace(target, threads=threads), uses)
+
+
+def _run(
+    group: Group, window: Sequence[Statement], before: Mapping[Statement, set[Statement]], done: set[Statement]
+) -> Group:
+    """Add to the group all that can follow its first member."""
+    for statement in window:
+        is_new = statement not in done and statement not in group.members
+        if is_new and all(other in done or other in group.members for other in before[statement]):
+            group.admit(statement)
+    return group
+
+
+def _longest_run(start: Callable[[int], Group], run: Callable[[Group], Group], enough: float) -> Group:
+    """Try the first kernel's other axes too, since the threads must meet wherever a run ends."""
+    groups = [run(start(0))]
+    while groups[-1].has_other_axes and groups[-1].cycles < enough:
+        groups.append(run(start(len(groups))))
+    if len(groups) == 1:
+        return groups[0]
+    best = max(range(len(groups)), key=lambda passed: groups[passed].cycles * (1 if passed else 1.25))
+    for kernel in {kernel for group in groups for kernel in group.axes}:
+        normalize(kernel)  # The other tries may have cut up its axes.
+    return run(start(best))
 
 
 def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None:
     costs = {statement: cycles(statement) for statement in block}
     total = sum(costs.values())
-    if total < _WORTH_THREADS:
-        return
     # A slight total, such as a count of labels, would otherwise end a run of tasks that must wait for it.
     slight = {
         kernel
@@ -221,15 +81,22 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
     # A loop can be divided in one way only, by its rows, so everything around it follows that.
     owners: Periods = {}
     for statement in block:
-        if isinstance(statement, Loop) and (trial := _Group(target, {})).admit(statement):
+        if isinstance(statement, Loop) and (trial := Group(target, {})).admit(statement):
             owners.update(trial.read | trial.written)
     done: set[Statement] = set()
     waiting, block[:] = block[::-1], []
 
     def emit(statement: Statement) -> None:
         for inner in statement.blocks():
-            _divide(inner, target, uses)
+            if sum(map(cycles, inner)) >= _WORTH_DIVIDING:
+                _divide(inner, target, uses)
         block.append(statement)
+        done.add(statement)
+
+    def start(first: Statement, passed_over: int) -> Group:
+        group = Group(target, owners, passed_over)
+        group.admit(first)
+        return group
 
     while waiting:
         window, waiting[-_LOOKAHEAD:] = waiting[-_LOOKAHEAD:][::-1], []
@@ -238,16 +105,17 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
             small = costs[statement] < _WORTH_STARTING or statement in slight or is_packing(statement)
             if small and before[statement] <= done:
                 emit(statement)
-                done.add(statement)
-        group = _Group(target, owners)
         for statement in window:
-            if statement in done or not all(other in done or other in group.members for other in before[statement]):
+            if statement in done:
                 continue
-            if not group.admit(statement) and not group.members:
+            if not start(statement, 0).members:
                 emit(statement)
-                done.add(statement)
-        if group.members:
-            block += group.build(uses)
+                continue
+            run = partial(_run, window=window, before=before, done=done)
+            left = sum(costs[other] for other in window if other not in done)
+            group = _longest_run(partial(start, statement), run, left / 2)
+            block += group.build(uses) if group.cycles >= min(_WORTH_HANDING_OVER, total / 8) else group.members
             owners.update(group.written if isinstance(block[-1], Parallel) else {})
             done.update(group.members)
+            break
         waiting += [statement for statement in reversed(window) if statement not in done]

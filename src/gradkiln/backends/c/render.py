@@ -138,6 +138,7 @@ class _ProgramWriter:
         self.locals: dict[Buffer, str] = {}
         self.in_loop = False
         self.in_task = False
+        self.shares_tasks = False
 
     def entry(self) -> str:
         statements, size = self.program.statements, _STATEMENTS_PER_FUNCTION
@@ -150,9 +151,13 @@ class _ProgramWriter:
             )
             for start in range(0, max(len(statements), 1), size)
         ]
-        if len(parts) == 1:
+        is_paced = self.shares_tasks and not self.timed
+        if len(parts) == 1 and not is_paced:
             return parts[0]
         calls = [f"if ((status = {part}(table))) return status;" for part in parts]
+        if is_paced:
+            calls.insert(0, f"const int64_t start = {self.runtime}->clock();")
+            calls.append(f"{self.runtime}->pace({self.runtime}, {self.runtime}->clock() - start);")
         return self.source.define("program", "void *const *table", ["int status;", *calls, "return 0;"], "int")
 
     def _prologue(self) -> list[str]:
@@ -322,22 +327,28 @@ class _ProgramWriter:
         work = self.block(parallel.body)
         if parallel.rest:
             work = braces(f"if (task < {parallel.counter.count})", work) + braces("else", self.block(parallel.rest))
+        if parallel.setup:
+            work = braces("if (is_first)", self.block(parallel.setup)) + work
         del self.counters[parallel.counter]
         (self.in_loop, self.locals), self.in_task = saved, False
-        # The frame is the table, then the counters of the loops around this point.
+        # Inside loops, the frame is the table and their counters. Otherwise a thread is spared fetching it.
         opening = [
-            "const intptr_t *values = (const intptr_t *)frame;",
-            "void *const *table = (void *const *)values[0];",
-            *[f"const int64_t {name} = values[{place}]; (void){name};" for place, name in enumerate(outer, 1)],
+            f"void *const *table = (void *const *){'((const intptr_t *)frame)[0]' if outer else 'frame'};",
+            *[
+                f"const int64_t {name} = ((const intptr_t *)frame)[{place}]; (void){name};"
+                for place, name in enumerate(outer, 1)
+            ],
             *self._prologue(),
             f"char *const own = arena + {program.shared_bytes} + (int64_t)thread * {program.private_bytes};",
-            "(void)own, (void)task;",
+            "(void)own, (void)task, (void)is_first;",
         ]
-        task = self.source.define("task", "const void *frame, int64_t task, int thread", opening + work)
+        task = self.source.define("task", "const void *frame, int64_t task, int thread, int is_first", opening + work)
         count, threads = parallel.counter.count + bool(parallel.rest), program.target.threads
-        frame = f"const intptr_t frame[] = {{{', '.join(f'(intptr_t){name}' for name in ['table', *outer])}}};"
+        values = ", ".join(f"(intptr_t){name}" for name in ["table", *outer])
+        frame = f"const intptr_t frame[] = {{{values}}};" if outer else "const void *frame = table;"
         if threads == 1:
-            return braces("", [frame, f"for (int64_t task = 0; task < {count}; task++) {task}(frame, task, 0);"])
+            return braces("", [frame, f"for (int64_t task = 0; task < {count}; task++) {task}(frame, task, 0, !task);"])
+        self.shares_tasks = True
         return braces("", [frame, f"{self.runtime}->parallel({task}, frame, {count}, {threads});"])
 
 

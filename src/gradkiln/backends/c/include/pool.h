@@ -47,6 +47,7 @@ typedef struct {
     gk_task *function;
     const void *frame;
     int64_t tasks, threads;
+    int is_first; /* In a thread's own copy: it has run none of the tasks yet. */
 } job;
 
 static GK_OWN_LINE job current;
@@ -68,14 +69,15 @@ GK_EXPORT int64_t gk_clock(void) {
 }
 
 /* Runs what is left of one thread's range, and says how many tasks that was. */
-static int64_t drain(const job *work, int owner, int thread) {
+static int64_t drain(job *work, int owner, int thread) {
     int64_t first = work->tasks * owner / work->threads, end = work->tasks * (owner + 1) / work->threads, done = 0;
     for (;;) {
         uint64_t seen = GK_GET(claims[owner].word), start = work->number << task_bits;
         uint64_t next = seen < start ? start : seen; /* A later job's word looks like a range that is used up. */
         if (next - start >= (uint64_t)(end - first)) return done;
         if (__atomic_compare_exchange_n(&claims[owner].word, &seen, next + 1, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
-            work->function(work->frame, first + (int64_t)(next - start), thread);
+            work->function(work->frame, first + (int64_t)(next - start), thread, work->is_first);
+            work->is_first = 0;
             done++;
         }
     }
@@ -109,10 +111,15 @@ static GK_THREAD worker(void *argument) {
         work.threads = GK_GET(current.threads);
         if (work.number % 2 || work.number != GK_GET(current.number)) continue;
         last = work.number;
+        work.is_first = 1;
         for (int step = 0; thread < work.threads && step < work.threads; step++) {
-            int64_t done = drain(&work, (int)((thread + step) % work.threads), thread);
+            const int owner = (int)((thread + step) % work.threads);
+            if (owner == 0 && work.tasks == work.threads) continue; /* The caller has surely begun its only task. */
+            const int64_t done = drain(&work, owner, thread);
             if (done) __atomic_add_fetch(&finished.count, done, __ATOMIC_RELEASE);
         }
+        /* Others have read this line. Taking it back now spares the next job that wait. */
+        __atomic_fetch_add(&claims[thread].word, 0, __ATOMIC_RELAXED);
     }
     return 0;
 }
@@ -140,7 +147,7 @@ static int start_worker(int thread) {
 
 GK_EXPORT void gk_serial(gk_task *function, const void *frame, int64_t tasks, int threads) {
     (void)threads;
-    for (int64_t task = 0; task < tasks; task++) function(frame, task, 0);
+    for (int64_t task = 0; task < tasks; task++) function(frame, task, 0, task == 0);
 }
 
 GK_EXPORT void gk_parallel(gk_task *function, const void *frame, int64_t tasks, int threads) {
@@ -151,7 +158,7 @@ GK_EXPORT void gk_parallel(gk_task *function, const void *frame, int64_t tasks, 
     }
     if (threads > tasks) threads = (int)tasks;
     while (pool.workers + 1 < threads && start_worker(pool.workers + 1)) pool.workers++;
-    job work = {current.number + 2, function, frame, tasks, threads};
+    job work = {current.number + 2, function, frame, tasks, threads, 1};
     GK_PUT(current.number, work.number - 1);
     GK_PUT(current.function, function);
     GK_PUT(current.frame, frame);
