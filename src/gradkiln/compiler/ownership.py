@@ -13,6 +13,7 @@ from gradkiln.compiler.tiling import vector_axis
 
 Periods = dict[Buffer, int | None]
 """None for a buffer that is not divided."""
+_SHORT_ROW_BYTES = 256
 
 
 def _period(kernel: Kernel, access: Access, axis: int) -> int | None:
@@ -54,12 +55,16 @@ def expose_owned_axes(kernel: Kernel, owners: Periods) -> None:
 def best_axes(kernel: Kernel, owners: Periods, in_loop: bool) -> list[int]:
     """The axes worth dividing, best first: those that leave most bytes with the thread that has them."""
 
+    def weight(buffer: Buffer, period: int) -> float:
+        if buffer in owners:
+            return owners[buffer] == period
+        # Cores fetch the neighbours of the lines that they use, so those that share short rows get in each other's way.
+        return 0.15 if period * buffer.dtype.itemsize <= _SHORT_ROW_BYTES and period < buffer.size else 0.25
+
     def kept_bytes(axis: int) -> float:
         found = dict(periods(kernel, kernel.writes() + kernel.reads(), axis))
         return sum(
-            buffer.size
-            * buffer.dtype.itemsize
-            * (1 if owners.get(buffer) == period else 0 if buffer in owners else 0.25)
+            buffer.size * buffer.dtype.itemsize * weight(buffer, period)
             for buffer, period in found.items()
             if period and buffer.kind != "iota"
         )
