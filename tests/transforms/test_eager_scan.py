@@ -1,10 +1,11 @@
-"""An eager scan stacks what its derivative reads, and no more."""
+"""An eager scan stacks what its derivative reads and no more, and does outside the loop what it can."""
 
 import numpy as np
 import pytest
 
 import gradkiln as gk
 from gradkiln.primitives import loops
+from gradkiln.primitives.transcendental import exp
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS, INPUTS = RANDOM.normal(size=(4, 8)) / 2, RANDOM.normal(size=(9, 3, 8))
@@ -105,3 +106,24 @@ def test_reusing_arrays_changes_no_value_that_is_still_read(cell):
     np.testing.assert_array_equal(last.numpy(), states.numpy()[-1])
     np.testing.assert_array_equal(start.numpy(), expected[0])
     np.testing.assert_array_equal(inputs.numpy(), INPUTS)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_arithmetic_without_a_carry_is_done_for_all_steps_at_once(reverse, monkeypatch):
+    scales, offsets, seen = RANDOM.normal(size=9), RANDOM.normal(size=8), []
+    monkeypatch.setattr(exp, "evaluate", lambda x, out=None: seen.append(x.shape) or np.exp(x, out=out))
+
+    def step(library, state, rows):
+        weight = library.exp(rows[0] * rows[1] + offsets)
+        kept = library.where(rows[1] > 0, weight, 1.0)
+        return (state[0] * 0.5 + kept * state[1], weight), (weight, kept + state[0])
+
+    state, outputs = (np.ones((3, 8)), np.ones((3, 8))), []
+    found = gk.scan(lambda *given: step(gk, *given), state, (INPUTS, scales), reverse=reverse)
+    order = slice(None, None, -1 if reverse else 1)
+    for rows in zip(INPUTS[order], scales[order]):
+        state, output = step(np, state, rows)
+        outputs.append(output)
+    for actual, expected in zip([*found[0], *found[1]], [*state, *np.stack(outputs[order], axis=1)], strict=True):
+        np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-14)
+    assert seen == [(9, 3, 8)]

@@ -6,11 +6,15 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradkiln.core.node import Node
 from gradkiln.core.traversal import ordered
 
 _LINES = 256
 """Python compiles this many steps at a time, which bounds its memory and that of the cache."""
+_ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.negative}
+"""These take their `out` by position, which is quicker. NumPy warns of that in some others."""
 
 
 def can_fill(node: Node) -> bool:
@@ -63,10 +67,11 @@ class Interpreter:
         for node in steps:
             dead = [operand for operand in node.inputs if last_use.get(operand) is node]
             arguments = [f"v[{place[operand]}]" for operand in node.inputs]
+            out = "" if node.primitive.evaluate in _ARITHMETIC else "out="
             if node in destinations:
-                arguments.append(f"out=v[{destinations[node]}]")
+                arguments.append(f"{out}v[{destinations[node]}]")
             elif node.primitive.fills and node.primitive.code is not None:
-                arguments += [f"out=v[{place[each]}]" for each in dead if each in spare and each.type == node.type][:1]
+                arguments += [f"{out}v[{place[each]}]" for each in dead if each in spare and each.type == node.type][:1]
             freed = "".join([f"; v[{place[operand]}] = None" for operand in dead])
             lines.append(f"v[{place[node]}] = v[{place[node]}]({', '.join(arguments)}){freed}")
         # Until a step has run, its place holds its function.
