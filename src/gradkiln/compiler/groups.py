@@ -98,6 +98,7 @@ class Group:
             if (
                 min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks() // 4)
                 and self.members
+                and not in_loop
                 and cycles(kernel) < self.cycles / 8
             ):
                 continue  # A small kernel is not worth making every task too large for the cache.

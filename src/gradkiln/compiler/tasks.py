@@ -80,9 +80,13 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
     before = predecessors(block)
     # A loop can be divided in one way only, by its rows, so everything around it follows that.
     owners: Periods = {}
+    carried: set[Buffer] = set()
     for statement in block:
         if isinstance(statement, Loop) and (trial := Group(target, {})).admit(statement):
             owners.update(trial.read | trial.written)
+            carried.update(trial.written)
+    # What gives a loop its first values goes with it, so that each task has carries of its own.
+    fills = {kernel for kernel in block if any(access.buffer in carried for access in kernel.writes())}
     done: set[Statement] = set()
     waiting, block[:] = block[::-1], []
 
@@ -103,7 +107,7 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
         # Small statements that are ready go first, as every task may need their results.
         for statement in window:
             small = costs[statement] < _WORTH_STARTING or statement in slight or is_packing(statement)
-            if small and before[statement] <= done:
+            if small and statement not in fills and before[statement] <= done:
                 emit(statement)
         for statement in window:
             if statement in done:

@@ -154,8 +154,12 @@ def _tile(product: Product, target: Target, threaded: bool, worth: float, *, unr
     block_depth = -(-outer.size // passes)
     block_depth += -block_depth % 4 * (passes > 1 and inner_length == 1)  # For the loop to unroll evenly.
     panel_terms = block_depth * inner_length
-    crowded = is_crowded(product.depth[-1].right, panel_terms, dtype)
-    packs = (crowded or _may_straddle(product, target)) and len(product.depth) == 1 and row_count >= 8 * height
+    inner = product.depth[-1]
+    # A task's own arrays may have made two summed axes one. The passes stay as they are, and so does the order.
+    if len(product.depth) == 2 and (outer.left, outer.right) == (inner.left * inner.size, inner.right * inner.size):
+        product.depth, block_depth = (inner._replace(size=product.length),), panel_terms
+    crowded = is_crowded(inner.right, panel_terms, dtype) or is_crowded(product.depth[0].right, block_depth, dtype)
+    packs = (crowded or _may_straddle(product, target)) and len(product.depth) <= 2 and row_count >= 8 * height
     large = product.length * vectors * target.vector_bytes > 1 << 15
     most_rows = (44 if packs else 20 if passes > 1 else 16) * height if large else 4 * height
     whole = math.lcm(height, last.rows)  # Only the last block may end in a short tile.

@@ -110,15 +110,12 @@ class ProductWriter(BlockWriter):
             self._start(product.right, (term, outer.right), ("panel", 1)),
         )
         sums = self._start(product.stores[0].access, ("panel", 1)) if self.direct else "scratch + panel"
-        lines, right_step = [], outer.right
+        lines, right_steps = [], [axis.right for axis in product.depth]
         if self.tiling.packs:
-            packed, right_step = f"scratch + {scratch_sums(product, self.lanes)}", vectors * self.lanes
-            copy = [f"gk_vector_{self.suffix} part;"]
-            for offset in self._offsets(width):
-                copy.append(f"GK_LOAD({self.suffix}, part, {right} + k*{outer.right} + {offset});")
-                copy.append(f"GK_STORE({self.suffix}, {packed} + k*{right_step} + {offset}, part);")
-            lines += braces(f"for ({self.index} k = 0; k < {'terms' if self.blocked else outer.size}; k++)", copy)
-            right = packed
+            sizes = [axis.size for axis in product.depth]
+            packed = f"scratch + {scratch_sums(product, self.lanes)}"
+            right_steps = [vectors * self.lanes * math.prod(sizes[position + 1 :]) for position in range(len(sizes))]
+            lines, right = self._pack(right, packed, right_steps, width), packed
         starts = [(left, product.left.strides[-2]), (right, 0)]
         starts += [("scratch", 0) if self.tiling.by_tile else (sums, self.sum_stride)]
         starts += [(self._start(access, ("panel", 1)), access.strides[-2]) for access in self.streams]
@@ -127,7 +124,7 @@ class ProductWriter(BlockWriter):
             unrolled = self.tiling.unrolls and (height != rest or 8 * rest >= self.rows)
             arguments = [f"{start} + top*{stride}" if stride else start for start, stride in starts]
             arguments += ["terms", "term > 0"] * self.blocked
-            return f"{self._tile(height, width, right_step, unrolled)}({', '.join(arguments)});"
+            return f"{self._tile(height, width, right_steps, unrolled)}({', '.join(arguments)});"
 
         rest = self.rows % height
         count, call = str(height), form(height)
@@ -136,6 +133,20 @@ class ProductWriter(BlockWriter):
             call = f"if (top + {height} <= rows) {call} else {form(rest)}"
         finish = self._epilogue("row + top", count, "column + panel", width) if self.tiling.by_tile else []
         return lines + braces(f"GK_ROLLED for ({self.index} top = 0; top < rows; top += {height})", [call, *finish])
+
+    def _pack(self, right: str, packed: str, steps: list[int], width: int) -> list[str]:
+        """Copy one pass of a panel to where its terms lie `steps` apart."""
+        depth = self.product.depth
+        counters = [f"k{position}" for position in range(len(depth))]
+        source, destination = (affine(0, list(zip(counters, each))) for each in ([axis.right for axis in depth], steps))
+        lines = [f"gk_vector_{self.suffix} part;"]
+        for offset in self._offsets(width):
+            lines.append(f"GK_LOAD({self.suffix}, part, {right} + {source} + {offset});")
+            lines.append(f"GK_STORE({self.suffix}, {packed} + {destination} + {offset}, part);")
+        for position, counter in reversed(list(enumerate(counters))):
+            limit = "terms" if self.blocked and position == 0 else depth[position].size
+            lines = braces(f"GK_ROLLED for ({self.index} {counter} = 0; {counter} < {limit}; {counter}++)", lines)
+        return lines
 
     def _offsets(self, width: int) -> list[int]:
         """Where a panel's vectors start. The last of a ragged edge overlaps its neighbour, and repeats its sums."""
@@ -171,7 +182,7 @@ class ProductWriter(BlockWriter):
             lines += braces(f"GK_ROLLED for (intptr_t {rest})", step)
         return lines
 
-    def _tile(self, height: int, width: int, right_step: int, unrolled: bool) -> str:
+    def _tile(self, height: int, width: int, right_steps: list[int], unrolled: bool) -> str:
         """A function that forms one tile of sums."""
         product, offsets = self.product, self._offsets(width)
         kinds = [self.suffix] * len(offsets)
@@ -182,7 +193,7 @@ class ProductWriter(BlockWriter):
         cells = [(f"sum{row}_{vector}", row, vector) for row in range(height) for vector in range(len(offsets))]
         counters = [f"k{number}" for number in range(len(product.depth))]
         left_terms = list(zip(counters, [axis.left for axis in product.depth]))
-        right_terms = list(zip(counters, [right_step, *[axis.right for axis in inner]]))
+        right_terms = list(zip(counters, right_steps))
         step = [
             f"const {self.type} *x = left + {affine(0, left_terms)}, *y = right + {affine(0, right_terms)};",
             *[
@@ -197,7 +208,7 @@ class ProductWriter(BlockWriter):
                 step.append(f"gk_vector_{kind} {spread}; GK_SPREAD({kind}, {spread}, x[{row * row_stride}]);")
             step.append(f"GK_MULTIPLY_ADD({kind}, {name}, {spread}, y{vector});")
         if self.tiling.prefetches:
-            ahead = [(_TERMS_AHEAD * right_step + offset) * self.itemsize for offset in offsets]
+            ahead = [(_TERMS_AHEAD * right_steps[0] + offset) * self.itemsize for offset in offsets]
             # As an integer, since it may lie past the array's end.
             step += [f"GK_PREFETCH((const void *)((uintptr_t)y + {distance}));" for distance in ahead]
         fetches = [
