@@ -30,6 +30,10 @@ def small():
     return nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)), random(48, 32)
 
 
+def ragged():
+    return nn.Sequential(nn.Linear(37, 150), nn.Tanh(), nn.Linear(150, 50), nn.Linear(50, 10)), random(251, 37)
+
+
 def convolutional():
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16 * 121, 10)
     return nn.Sequential(*layers), random(33, 3, 24, 24)
@@ -83,6 +87,7 @@ def reduced(_):
     [
         (trained, dense),
         (trained, small),
+        (trained, ragged),
         (reduced, None),
         *(pytest.param(trained, make, marks=pytest.mark.slow) for make in (convolutional, recurrent, attention)),
     ],

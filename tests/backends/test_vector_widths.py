@@ -1,5 +1,8 @@
 """Rows of every length against each width of vector, whichever this processor has."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -99,3 +102,32 @@ def test_transposed_copies_of_every_type(target):
     function = gk.jit(lambda arrays: [x.T for x in arrays])
     for x, found in zip(arrays, function(arrays), strict=True):
         np.testing.assert_array_equal(found, x.T, strict=True)
+
+
+RAGGED = [(32, 201, 56), (126, 37, 37), (14, 500, 100), (19, 251, 37), (48, 600, 24), (26, 480, 201)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_ragged_products_in_several_passes(target, dtype):
+    pairs = [
+        (whole_numbers(rows, terms, dtype=dtype), whole_numbers(terms, columns, dtype=dtype))
+        for rows, terms, columns in RAGGED[2:]
+    ]
+    function = gk.jit(lambda pairs, turned: [(a @ b, c.T @ b) for (a, b), c in zip(pairs, turned)])
+    for (a, b), found in zip(pairs, function(pairs, [a.T.copy() for a, _ in pairs]), strict=True):
+        np.testing.assert_array_equal(found, [a @ b] * 2)
+
+
+def test_gcc_keeps_a_tiles_sums_in_sixteen_registers():
+    compiler = toolchain.find_toolchain()
+    if "-DGK_UNINSTRUMENTED" not in compiler.flags or "-O1" not in compiler.flags or compiler.vector_bytes != 32:
+        pytest.skip("needs GCC with AVX2, and no flags of the user's")
+    pairs = [
+        (np.ones((rows, terms), np.float32), np.ones((terms, columns), np.float32)) for rows, terms, columns in RAGGED
+    ]
+    source = gk.jit(lambda pairs: [a @ b for a, b in pairs]).source(pairs)
+    command = [*compiler.command, *compiler.flags, "-S", "-o", "-", "-xc", "-"]
+    assembly = subprocess.run(command, input=source, text=True, capture_output=True, check=True).stdout
+    tiles = re.findall(r"^gk_tile\d+:.*?\bret\b", assembly, re.DOTALL | re.MULTILINE)
+    assert len(tiles) >= len(RAGGED)
+    assert not [line for tile in tiles for line in tile.splitlines() if "ymm" in line and "(%rsp)" in line]

@@ -10,7 +10,7 @@ from gradkiln.compiler.dots import dots_cycles
 from gradkiln.compiler.layout import COPY_COST, View, memory_order
 from gradkiln.compiler.program import Access, Depth, Dots, Expression, Product, Store
 from gradkiln.compiler.target import ALIGNMENT
-from gradkiln.compiler.tiling import is_crowded, register_tiles
+from gradkiln.compiler.tiling import is_crowded, pass_terms, register_tiles
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.contraction import Labels
 
@@ -159,6 +159,7 @@ def lower_product(
             depth[0] = depth[0]._replace(size=depth[0].size * axis.size)
         else:
             depth.insert(0, axis)
+    depth = depth or [Depth(1, 0, 0)]
 
     def access(operand: _Operand) -> Access:
         return operand.view.access._replace(strides=tuple(map(operand.stride, result)))
@@ -173,7 +174,8 @@ def lower_product(
         [Store(view.access, total)],
         left=access(scalars),
         right=access(vectors),
-        depth=tuple(depth) or (Depth(1, 0, 0),),
+        depth=tuple(depth),
+        pass_terms=pass_terms(depth[-1], left.dtype, builder.target),
     )
     builder.emit(product, [scalars.view, vectors.view])
     return view

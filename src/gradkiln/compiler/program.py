@@ -211,6 +211,7 @@ class Product(Kernel):
     left: Any = None
     right: Any = None
     depth: tuple[Depth, ...] = ()
+    pass_terms: int = 0  # The most terms that are added before their sum joins the total.
     tiling: Tiling | None = None
     scratch: Buffer | None = None  # Holds a block of sums, then a packed panel.
 

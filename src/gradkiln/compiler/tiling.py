@@ -9,14 +9,9 @@ from collections.abc import Sequence
 from gradkiln.compiler.axes import remap
 from gradkiln.compiler.cost import total_cycles
 from gradkiln.compiler.dots import tile_dots
-from gradkiln.compiler.program import Access, Buffer, Dots, Parallel, Product, Statement, Tile, Tiling, walk
+from gradkiln.compiler.program import Access, Buffer, Depth, Dots, Parallel, Product, Statement, Tile, Tiling, walk
 from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.core.dtypes import DType
-
-_BLOCK_DEPTH = 272
-"""The most terms added in one pass, so that a panel stays in the first-level cache. It sets the order of the additions,
-so it must not depend on the tile, which depends on the threads."""
-
 
 _WORTH_OF_TILES = 0.015
 """The share of a program's time that one more tile for each product must save. Tiles take much of the C compiler's."""
@@ -26,6 +21,8 @@ def _step_cycles(rows: int, vectors: int, target: Target) -> float:
     """Two multiply-adds and two loads issue per cycle, and each sum waits four cycles for its last term."""
     # A panel of whole cache lines outgrows the first-level cache, and then no load is free.
     fetching = 0.1 * (rows + vectors) * (target.vector_bytes == ALIGNMENT)
+    # Of narrower panels the long ones do, which a tile that is wide for its height then waits for.
+    fetching += 0.05 * max(vectors - rows / 2, 0) * vectors * (target.vector_bytes == 32)
     return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15 + fetching
 
 
@@ -65,6 +62,18 @@ def is_crowded(stride: int, count: int, dtype: DType) -> bool:
     """Whether rows lie such a power of two apart that they compete for a few sets of the first-level cache."""
     apart = math.gcd(stride * dtype.itemsize, 4096)
     return stride != 0 and apart >= 256 and apart * count > 1 << 14
+
+
+def pass_terms(last: Depth, dtype: DType, target: Target) -> int:
+    """The most terms to add in one pass, so that a panel stays in the first-level cache.
+
+    It sets the order of the additions, so it must not depend on the tile or on tasks, which depend on the threads.
+    """
+    slip = last.right * dtype.itemsize % ALIGNMENT
+    if target.vector_bytes != 32 or not slip:
+        return 272
+    # A panel's rows then take two lines each, and a transposed left operand takes one more.
+    return 112 if abs(last.left) > 1 else 136 if slip % target.vector_bytes else 272
 
 
 def vector_axis(product: Product) -> int:
@@ -150,7 +159,7 @@ def _tile(product: Product, target: Target, threaded: bool, worth: float, *, unr
     _, tile, last = register_tiles(row_count, vectors, target, price)
     height, width = tile
     inner_length = product.length // outer.size
-    passes = -(-outer.size // max(1, _BLOCK_DEPTH // inner_length))
+    passes = -(-outer.size // max(1, product.pass_terms // inner_length))
     block_depth = -(-outer.size // passes)
     block_depth += -block_depth % 4 * (passes > 1 and inner_length == 1)  # For the loop to unroll evenly.
     panel_terms = block_depth * inner_length

@@ -206,7 +206,7 @@ class ProductWriter(BlockWriter):
             spread = f"x{row}_{kinds.index(kind)}"
             if kinds.index(kind) == vector:
                 step.append(f"gk_vector_{kind} {spread}; GK_SPREAD({kind}, {spread}, x[{row * row_stride}]);")
-            step.append(f"GK_MULTIPLY_ADD({kind}, {name}, {spread}, y{vector});")
+            step.append(f"GK_ADD_TERM({kind}, {name}, {spread}, y{vector});")
         if self.tiling.prefetches:
             ahead = [(_TERMS_AHEAD * right_steps[0] + offset) * self.itemsize for offset in offsets]
             # As an integer, since it may lie past the array's end.
@@ -227,7 +227,7 @@ class ProductWriter(BlockWriter):
         places = [
             (kinds[vector], name, f"sums + {row * self.sum_stride + offsets[vector]}") for name, row, vector in cells
         ]
-        lines = [f"gk_vector_{kind} {name} = GK_ZERO;" for kind, name, _ in places] + step
+        lines = [f"GK_SUM({kind}, {name}, {number});" for number, (kind, name, _) in enumerate(places)] + step
         if self.blocked:
             lines += braces("if (add)", [f"GK_ADD_FROM({kind}, {name}, {place});" for kind, name, place in places])
         lines += [f"GK_STORE({kind}, {place}, {name});" for kind, name, place in places]

@@ -96,7 +96,8 @@ class Source:
         code = definitions_for(code) + "\n" + code
         parts = [header("prelude")]
         if "gk_vector_" in code or "GK_SHUFFLES" in code:
-            parts += [f"#define GK_VECTOR_BYTES {self.target.vector_bytes}", header("vectors")]
+            parts += [f"#define GK_VECTOR_BYTES {self.target.vector_bytes}"]
+            parts += [f"#define GK_REGISTERS {self.target.registers}", header("vectors")]
         return "\n".join([*parts, *([header("runtime")] if "gk_runtime" in code else []), code])
 
 

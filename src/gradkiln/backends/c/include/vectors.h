@@ -64,6 +64,20 @@
 #define GK_MULTIPLY_ADD(t, sum, x, y) GK_EACH_LANE(t, sum.lane[l] += x.lane[l] * y.lane[l])
 #endif
 
+/* GCC lets a tile's sums wander between registers, and spills some where all sixteen are needed. So each gets its own.
+   A call would overwrite them, so this needs the promise that no flag adds any, as a sanitizer's does. */
+#if defined(GK_UNINSTRUMENTED) && GK_VECTORS && GK_VECTOR_BYTES == 32 && GK_REGISTERS == 16 && defined(__x86_64__) && \
+    defined(__FMA__) && !defined(__clang__)
+#define GK_SUM(t, name, number) register gk_vector_##t name __asm__("ymm" #number) = GK_ZERO
+#define GK_PACKED_f32 "ps"
+#define GK_PACKED_f64 "pd"
+#define GK_ADD_TERM(t, sum, a, b) \
+    __asm__("vfmadd231" GK_PACKED_##t " {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(a), "x"(b))
+#else
+#define GK_SUM(t, name, number) gk_vector_##t name = GK_ZERO
+#define GK_ADD_TERM GK_MULTIPLY_ADD
+#endif
+
 GK_DECLARE(f32, float, GK_VECTOR_BYTES);
 GK_DECLARE(f64, double, GK_VECTOR_BYTES);
 #if GK_VECTOR_BYTES == 64
