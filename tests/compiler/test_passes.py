@@ -431,3 +431,12 @@ def test_a_thread_packs_a_small_operand_once_for_all_its_tasks(threads):
         np.testing.assert_allclose(function(x, weight).numpy(), expected, atol=1e-5)
     (group,) = statements(function, Parallel)
     assert group.counter.count > 4 and len(group.setup) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_of_one_base_are_shared_only_while_their_exponents_agree(dtype):
+    function = gk.jit(lambda base, *exponents: [base ** (exponent + 1) for exponent in exponents])
+    for exponents in ([3, 3, 3, 3], [3, 4, 3, 3], [1.5, np.nan, np.nan, 1.5], [-1, np.inf, np.inf, -np.inf]):
+        arguments = [np.array(value, dtype) for value in (0.9, *exponents)]
+        np.testing.assert_allclose(function(*arguments), dtype(0.9) ** (np.array(exponents, dtype) + 1), rtol=2e-7)
+    assert function.source().count(" : pow") == 3

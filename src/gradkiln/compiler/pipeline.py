@@ -10,6 +10,7 @@ from gradkiln.compiler.loop_motion import inline_constants, merge_and_prune, mov
 from gradkiln.compiler.lowering import lower
 from gradkiln.compiler.memory import plan_memory
 from gradkiln.compiler.packing import repeat_packing
+from gradkiln.compiler.powers import share_powers
 from gradkiln.compiler.program import Program
 from gradkiln.compiler.regions import split_regions
 from gradkiln.compiler.simplify import decompose, simplify, transform
@@ -65,6 +66,7 @@ def compile_body(body: Body, updates: Mapping[int, int], target: Target) -> Prog
     program = lower(optimize(body), updates, target)
     add_polling(program)
     fuse(program)
+    share_powers(program)
     divide_into_tasks(program)
     repeat_packing(program)
     tile_products(program.statements, target)

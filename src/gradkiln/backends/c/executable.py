@@ -18,7 +18,7 @@ from gradkiln.backends.c.toolchain import Toolchain
 from gradkiln.backends.executable import Caller, Executable, allocate, raise_check_failure
 from gradkiln.compiler.cost import cycles, is_mostly_scalar
 from gradkiln.compiler.pipeline import compile_body
-from gradkiln.compiler.program import Program
+from gradkiln.compiler.program import Loop, Program, walk
 from gradkiln.core.body import Body
 from gradkiln.core.node import Type, quietly
 
@@ -68,7 +68,8 @@ class NativeExecutable(Executable):
             self.table[layout.index[buffer]] = buffer.value.ctypes.data
         self.table[layout.arena], self.table[layout.failure] = self.arena.ctypes.data, self.failure.ctypes.data
         self.table[layout.runtime] = ctypes.addressof(self.runtime)
-        self._is_brief = not hosted and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
+        polls = any(isinstance(loop, Loop) and loop.poll_every for loop in walk(program.statements))
+        self._is_brief = not (polls or self.calls_host) and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
         *units, last = source.units(min(get_num_threads(), 1 + sum(map(len, source.parts)) // _UNIT_CHARACTERS))
         load = functools.partial(
             (toolchain.for_scalars() if is_mostly_scalar(program) else toolchain).load, *units, last + entry
