@@ -16,6 +16,8 @@ _MOST_STEPS = 512
 _BLOCK_BYTES = 3 << 17
 """Of the left operand: what stays in the second-level cache while the right one passes by."""
 _LONG_ROW_BYTES = 3584
+_WORTH_UNROLLING = 32
+"""From so many turns, a tile's loop is unrolled."""
 _BLOCK_ROWS, _BLOCK_COLUMNS = 128, 64
 
 
@@ -45,5 +47,8 @@ def tile_dots(product: Dots, target: Target, threaded: bool) -> None:
     most_rows = max(height, min(_BLOCK_ROWS, _BLOCK_BYTES // (product.length * dtype.itemsize)))
     block_rows = min(rows, height * -(-rows // (height * -(-rows // most_rows))))
     prefetches = product.right.buffer.size * dtype.itemsize > _BLOCK_BYTES
-    product.grid = grid = DotTiling(height, width, block_rows, min(columns, _BLOCK_COLUMNS), prefetches)
+    steps = product.length // target.lanes(dtype)
+    is_long = steps >= _WORTH_UNROLLING and target.vector_bytes == 32
+    unrolled = next((count for count in (4, 5, 6, 7) if steps % count == 0), 4) if is_long else 1
+    product.grid = grid = DotTiling(height, width, block_rows, min(columns, _BLOCK_COLUMNS), prefetches, unrolled)
     product.scratch = Buffer("temporary", dtype, grid.margin + block_rows * grid.stride, private=threaded)

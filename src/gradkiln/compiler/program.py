@@ -235,6 +235,7 @@ class DotTiling(NamedTuple):
     block_rows: int
     block_columns: int
     prefetches: bool  # Whether the right operand is too large to be found in the cache.
+    unrolled: int  # The vectors of terms that one turn of a tile's loop takes.
 
     @property
     def stride(self) -> int:

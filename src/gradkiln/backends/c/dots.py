@@ -58,7 +58,7 @@ class DotsWriter(BlockWriter):
         lines = [loaded(f"x{row}", f"left + {row * product.left.strides[-2]}") for row in rows]
         for column in range(self.grid.width):
             lines.append(loaded(f"y{column}", f"right + {column * product.right.strides[-1]}"))
-            lines += [f"GK_MULTIPLY_ADD({kind}, sum{row}_{column}, x{row}, y{column});" for row in rows]
+            lines += [f"GK_ADD_TERM({kind}, sum{row}_{column}, x{row}, y{column});" for row in rows]
         return lines
 
     def _tile(self) -> str:
@@ -69,19 +69,37 @@ class DotsWriter(BlockWriter):
         step = self._step(f"GK_LOAD({kind}, {{0}}, {{1}} + k)")
         if self.grid.prefetches:
             step.append(f"GK_PREFETCH_FAR((const void *)(ahead + k*{self.itemsize // _FETCHING_TILES}));")
-        lines = [f"gk_vector_{kind} {name} = GK_ZERO;" for name in sums]
-        lines += braces(f"GK_ROLLED for (intptr_t k = 0; k < {whole}; k += {lanes})", step)
+        lines = [f"GK_SUM({kind}, {name}, {number});" for number, name in enumerate(sums)]
+        stride = lanes * self.grid.unrolled
+        grouped = whole - whole % stride
+        group = braces(
+            f"GK_UNROLL for (intptr_t j = 0; j < {stride}; j += {lanes})", ["const intptr_t k = first + j;", *step]
+        )
+        lines += braces(f"GK_ROLLED for (intptr_t first = 0; first < {grouped}; first += {stride})", group)
+        if grouped < whole:
+            lines += braces(f"GK_ROLLED for (intptr_t k = {grouped}; k < {whole}; k += {lanes})", step)
         if rest:
             lines += braces("", self._step(f"gk_load_last_{kind}(&{{0}}, {{1}} + {whole + rest - lanes}, {rest})"))
-        groups = -(-len(sums) // lanes)
-        lines += [
-            f"gk_vector_{kind} lanes[] = {{{', '.join((sums * lanes)[: groups * lanes])}}};",
-            f"{self.type} totals[{groups * lanes}];",
-            *[f"gk_fold_square_{kind}(lanes + {at}, 0, totals + {at});" for at in range(0, len(sums), lanes)],
-            *[
-                f"memcpy(sums + {row * self.sum_stride}, totals + {row * width}, {width * self.itemsize});"
-                for row in range(height)
-            ],
-        ]
         parameters = [f"const {self.type} *left", f"const {self.type} *right", f"{self.type} *sums"]
-        return self.define("dots", ", ".join(parameters + ["uintptr_t ahead"] * self.grid.prefetches), lines)
+        return self.define(
+            "dots", ", ".join(parameters + ["uintptr_t ahead"] * self.grid.prefetches), lines + self._fold(sums)
+        )
+
+    def _fold(self, sums: list[str]) -> list[str]:
+        """Add up each sum's lanes. How must not depend on the tile's height, which depends on the threads."""
+        kind, lanes, width = self.suffix, self.lanes, self.grid.width
+        rows = [(f"sums + {row * self.sum_stride}", row * width) for row in range(self.grid.height)]
+        count = -(-len(sums) // lanes) * lanes
+        lines = [f"gk_vector_{kind} lanes[] = {{{', '.join((sums * lanes)[:count])}}};"]
+        if (self.target.vector_bytes, lanes, width) == (
+            32,
+            8,
+            4,
+        ):  # Twelve sums would fill their second square by half.
+            return lines + [f"gk_fold_four_{kind}(lanes + {at}, {place});" for place, at in rows]
+        return [
+            *lines,
+            f"{self.type} totals[{count}];",
+            *[f"gk_fold_square_{kind}(lanes + {at}, 0, totals + {at});" for at in range(0, count, lanes)],
+            *[f"memcpy({place}, totals + {at}, {width * self.itemsize});" for place, at in rows],
+        ]
