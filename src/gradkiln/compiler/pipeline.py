@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from gradkiln.compiler.cost import add_polling, mark_slight
 from gradkiln.compiler.fusion import fuse
+from gradkiln.compiler.halving import halve_triangles
 from gradkiln.compiler.loop_motion import inline_constants, merge_and_prune, move_products
 from gradkiln.compiler.lowering import lower
 from gradkiln.compiler.memory import plan_memory
@@ -50,7 +51,7 @@ def _restructure(body: Body) -> Body:
 
 
 def _shape_for_kernels(body: Body) -> Body:
-    body = push_slices(_inside(inline_constants(body), _shape_for_kernels))
+    body = push_slices(_inside(inline_constants(halve_triangles(body)), _shape_for_kernels))
     # Regions come last, or their slices would be pushed through all the arithmetic before them.
     return simplify(split_regions(push_slices(split_reductions(body))))
 
