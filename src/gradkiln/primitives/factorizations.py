@@ -41,8 +41,11 @@ def _of_finite(function: Callable[..., Sequence[np.ndarray]]) -> Rule:
     """LAPACK may raise or never return on NaN and infinity, so those matrices skip it and give NaN."""
 
     def evaluate(a: np.ndarray, *others: np.ndarray, **params: Any) -> list[np.ndarray]:
-        bad = ~np.isfinite(a).all((-2, -1))
-        factors = list(function(np.where(bad[..., None, None], 0, a) if bad.any() else a, *others, **params))
+        finite = np.isfinite(a)
+        if np.count_nonzero(finite) == a.size:
+            return list(function(a, *others, **params))
+        bad = ~finite.all((-2, -1))
+        factors = list(function(np.where(bad[..., None, None], 0, a), *others, **params))
         for factor in factors:
             factor[bad] = np.nan
         return factors

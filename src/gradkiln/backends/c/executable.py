@@ -29,7 +29,9 @@ _UNIT_CHARACTERS = 10_000
 """Generated C of this length is worth a compiler process of its own."""
 
 
+@functools.lru_cache(maxsize=256)
 def _array_at(address: int | None, shape: Any, dtype: Any) -> np.ndarray:
+    """A view that owns nothing, and so serves again whenever native code gives the same address."""
     size = math.prod(shape) * dtype.itemsize
     return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address or 0) if size else None)
 
