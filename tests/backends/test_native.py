@@ -82,6 +82,17 @@ def reduced(_):
     return function, function(random(5003, 131), np.arange(5003) % 7)
 
 
+def with_joined_axes(_):
+    """Its last sum has axes that tasks take apart while they look for the best one."""
+
+    @gk.jit
+    def function(row, rows, weight):
+        means = (rows * gk.tanh(row) + 1).mean(axis=(2, 3), keepdims=True)
+        return [(gk.einsum("ijkl,zj->izkl", means, weight) * gk.tanh(row) + 1).mean(axis=0)]
+
+    return function, function(random(1, 2, 64, 4), random(200, 2, 64, 4), random(2, 2))
+
+
 @pytest.mark.parametrize(
     ("run", "make"),
     [
@@ -89,6 +100,7 @@ def reduced(_):
         (trained, small),
         (trained, ragged),
         (reduced, None),
+        (with_joined_axes, None),
         *(pytest.param(trained, make, marks=pytest.mark.slow) for make in (convolutional, recurrent, attention)),
     ],
 )

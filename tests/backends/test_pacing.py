@@ -77,3 +77,10 @@ def test_a_compiled_call_reports_its_time_and_either_way_gives_the_same_bits(mon
             break
     assert len(results) == 3 and len(set(results.values())) == 1
     np.testing.assert_allclose(function(x, weight).numpy(), np.tanh(np.tanh(x @ weight.T) @ weight), atol=1e-5)
+
+
+def test_large_work_that_only_some_calls_do_is_always_shared(monkeypatch):
+    monkeypatch.setattr(runtime, "_threads", 2)
+    function = gk.jit(lambda heavy, x: gk.cond(heavy, lambda: (x @ x).sum(), lambda: x[0, 0]))
+    source = function.source(np.array(True), np.ones((256, 256), np.float32))
+    assert "->parallel(" in source and "->pace(" not in source

@@ -1,5 +1,7 @@
 """An eager scan stacks what its derivative reads and no more, and does outside the loop what it can."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -127,3 +129,14 @@ def test_arithmetic_without_a_carry_is_done_for_all_steps_at_once(reverse, monke
     for actual, expected in zip([*found[0], *found[1]], [*state, *np.stack(outputs[order], axis=1)], strict=True):
         np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-14)
     assert seen == [(9, 3, 8)]
+
+
+def test_a_users_function_waits_for_the_checks_before_it():
+    strict_log = gk.define_elementwise("strict_log", np.vectorize(math.log), "log{f}({0})", lambda x: 1 / x)
+
+    def step(total, x):
+        gk.debug.check(x > 0, "must be positive", RuntimeError)
+        return total + strict_log(x), None
+
+    with pytest.raises(RuntimeError, match="must be positive"):
+        gk.scan(step, np.float64(0), np.array([1.0, 2, -1, 4]))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter as Tally
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from gradkiln.compiler.cost import cycles
@@ -53,6 +54,7 @@ class Group:
     axes: dict[Kernel, int] = field(default_factory=dict)
     written: Periods = field(default_factory=dict)
     read: Periods = field(default_factory=dict)
+    undoings: list[Callable[[], None]] = field(default_factory=list)
     fallible: bool = False
     cycles: float = 0
     divided_bytes: int = 0
@@ -79,6 +81,11 @@ class Group:
         self.cycles += cycles(statement)
         return True
 
+    def abandon(self) -> None:
+        """Leave every kernel that it has looked at as it was."""
+        while self.undoings:
+            self.undoings.pop()()
+
     def _admit_kernel(self, kernel: Kernel, in_loop: bool) -> bool:
         if kernel.ordered:
             return False
@@ -87,7 +94,8 @@ class Group:
             for access in kernel.reads() + kernel.writes()
         }
         owners = {buffer: period for buffer, period in owners.items() if period}
-        expose_owned_axes(kernel, owners)
+        if undo := expose_owned_axes(kernel, owners):
+            self.undoings.append(undo)
         choices = best_axes(kernel, owners, in_loop)[0 if self.axes else self.passed_over :]
         for axis in choices:
             size = kernel.sizes[axis]

@@ -7,6 +7,9 @@ another core wrote costs far more than the arithmetic on it, so kernels follow t
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from gradkiln.compiler.axes import remap
 from gradkiln.compiler.program import Access, Buffer, Kernel, Product
 from gradkiln.compiler.tiling import vector_axis
@@ -38,8 +41,8 @@ def periods(kernel: Kernel, accesses: list[Access], axis: int) -> list[tuple[Buf
     return [(access.buffer, None if access in indirect else _period(kernel, access, axis)) for access in accesses]
 
 
-def expose_owned_axes(kernel: Kernel, owners: Periods) -> None:
-    """Undo the joining of two axes where an array is divided along the inner one."""
+def expose_owned_axes(kernel: Kernel, owners: Periods) -> Callable[[], None] | None:
+    """Undo the joining of two axes where an array is divided along the inner one. The result joins them again."""
     for access in kernel.writes() + kernel.reads():
         period = owners.get(access.buffer)
         for axis, (size, stride) in enumerate(zip(kernel.sizes, access.strides)):
@@ -49,7 +52,9 @@ def expose_owned_axes(kernel: Kernel, owners: Periods) -> None:
                 inner = period // stride
                 axes = [(other, own, 1) for other, own in enumerate(kernel.sizes)]
                 remap(kernel, [*axes[:axis], (axis, size // inner, inner), (axis, inner, 1), *axes[axis + 1 :]])
-                return
+                joined = [(other + (other >= axis), own, 1) for other, own, _ in axes]
+                return partial(remap, kernel, joined)
+    return None
 
 
 def best_axes(kernel: Kernel, owners: Periods, in_loop: bool) -> list[int]:

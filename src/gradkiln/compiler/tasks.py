@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter as Tally
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradkiln.compiler.axes import normalize
 from gradkiln.compiler.cost import cycles
 from gradkiln.compiler.dependencies import predecessors
 from gradkiln.compiler.groups import Group
@@ -27,9 +26,11 @@ from gradkiln.compiler.target import Target
 _WORTH_THREADS = 15_000
 """Cycles of a program's work for each thread. Whether they repay moving data between cores is timed as it runs."""
 _WORTH_DIVIDING = 150_000
-"""The cycles that a block inside a loop or a branch must have, since it is not timed on its own."""
+"""The cycles that a block must have where no timing decides: inside a loop or a branch, or with just one thread."""
 _WORTH_HANDING_OVER = 20_000
 _WORTH_STARTING = 1_500
+_FIRST_CHOICE = 1.25
+"""How much longer a run must be to repay an axis that moves more data."""
 _LOOKAHEAD = 400
 
 
@@ -44,28 +45,17 @@ def divide_into_tasks(program: Program) -> None:
         _divide(block, replace(target, threads=threads), uses)
 
 
-def _run(
-    group: Group, window: Sequence[Statement], before: Mapping[Statement, set[Statement]], done: set[Statement]
-) -> Group:
-    """Add to the group all that can follow its first member."""
-    for statement in window:
-        is_new = statement not in done and statement not in group.members
-        if is_new and all(other in done or other in group.members for other in before[statement]):
-            group.admit(statement)
-    return group
-
-
-def _longest_run(start: Callable[[int], Group], run: Callable[[Group], Group], enough: float) -> Group:
+def _longest_run(run: Callable[[int], Group], enough: float) -> Group:
     """Try the first kernel's other axes too, since the threads must meet wherever a run ends."""
-    groups = [run(start(0))]
+    groups = [run(0)]
     while groups[-1].has_other_axes and groups[-1].cycles < enough:
-        groups.append(run(start(len(groups))))
-    if len(groups) == 1:
-        return groups[0]
-    best = max(range(len(groups)), key=lambda passed: groups[passed].cycles * (1 if passed else 1.25))
-    for kernel in {kernel for group in groups for kernel in group.axes}:
-        normalize(kernel)  # The other tries may have cut up its axes.
-    return run(start(best))
+        groups[-1].abandon()
+        groups.append(run(len(groups)))
+    best = max(range(len(groups)), key=lambda passed: groups[passed].cycles * (1 if passed else _FIRST_CHOICE))
+    if best == len(groups) - 1:
+        return groups[-1]
+    groups[-1].abandon()
+    return run(best)
 
 
 def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None:
@@ -97,9 +87,13 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
         block.append(statement)
         done.add(statement)
 
-    def start(first: Statement, passed_over: int) -> Group:
+    def run(window: Sequence[Statement], passed_over: int) -> Group:
+        """The first statement and all that can follow it, or nothing."""
         group = Group(target, owners, passed_over)
-        group.admit(first)
+        for statement in window:
+            is_ready = all(other in done or other in group.members for other in before[statement])
+            if is_ready and not group.admit(statement) and not group.members:
+                break
         return group
 
     while waiting:
@@ -109,17 +103,15 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
             small = costs[statement] < _WORTH_STARTING or statement in slight or is_packing(statement)
             if small and statement not in fills and before[statement] <= done:
                 emit(statement)
-        for statement in window:
-            if statement in done:
-                continue
-            if not start(statement, 0).members:
-                emit(statement)
-                continue
-            run = partial(_run, window=window, before=before, done=done)
-            left = sum(costs[other] for other in window if other not in done)
-            group = _longest_run(partial(start, statement), run, left / 2)
-            block += group.build(uses) if group.cycles >= min(_WORTH_HANDING_OVER, total / 8) else group.members
-            owners.update(group.written if isinstance(block[-1], Parallel) else {})
-            done.update(group.members)
-            break
+        window = [statement for statement in window if statement not in done]
+        left = sum(map(costs.__getitem__, window))
+        for position, statement in enumerate(window):
+            group = _longest_run(partial(run, window[position:]), left / 2)
+            if group.members:
+                block += group.build(uses) if group.cycles >= min(_WORTH_HANDING_OVER, total / 8) else group.members
+                owners.update(group.written if isinstance(block[-1], Parallel) else {})
+                done.update(group.members)
+                break
+            emit(statement)
+            left -= costs[statement]
         waiting += [statement for statement in reversed(window) if statement not in done]

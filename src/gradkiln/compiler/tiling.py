@@ -21,7 +21,7 @@ def _step_cycles(rows: int, vectors: int, target: Target) -> float:
     """Two multiply-adds and two loads issue per cycle, and each sum waits four cycles for its last term."""
     # A panel of whole cache lines outgrows the first-level cache, and then no load is free.
     fetching = 0.1 * (rows + vectors) * (target.vector_bytes == ALIGNMENT)
-    # Of narrower panels the long ones do, which a tile that is wide for its height then waits for.
+    # With AVX2 a wide panel does, and a short tile then has too little to do between its loads.
     fetching += 0.05 * max(vectors - rows / 2, 0) * vectors * (target.vector_bytes == 32)
     return max(rows * vectors / 2, (rows + vectors) / 2, 4.15) + 0.15 + fetching
 

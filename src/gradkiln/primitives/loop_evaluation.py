@@ -11,6 +11,7 @@ import numpy as np
 from gradkiln.core.interpreter import Interpreter, can_fill
 from gradkiln.core.node import Node
 from gradkiln.primitives.contraction import CONTRACT, as_right_operand
+from gradkiln.primitives.transcendental import INLINE_COST
 
 if TYPE_CHECKING:
     from gradkiln.primitives.loops import Scan
@@ -24,8 +25,9 @@ _ROOM = 1 << 21
 
 
 def _is_small_arithmetic(node: Node, steps: int, room: int) -> bool:
-    """Of floats and bools only: arithmetic on integers can fail, and a failure must come in its turn."""
-    if node.primitive.code is None or any(operand.dtype.kind not in "fb" for operand in node.inputs):
+    """A failure must come in its turn, so not that on integers, nor a costly function, as every user's own counts."""
+    is_cheap = node.primitive.code is not None and node.primitive.cost <= INLINE_COST
+    if not is_cheap or any(operand.dtype.kind not in "fb" for operand in node.inputs):
         return False
     return steps > 2 and math.prod(node.shape) <= min(_SMALL_STEP, room // steps)
 

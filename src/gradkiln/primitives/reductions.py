@@ -48,8 +48,6 @@ def _evaluate_sum(x: np.ndarray, axes: Axes) -> np.ndarray:
         or (count := math.prod(map(x.shape.__getitem__, axes))) <= _PLAIN_SUM
     ):
         return np.add.reduce(x, axes, x.dtype)
-    if len(axes) > 1 and axes[0] == 0 and 1 < len(x) <= _PLAIN_SUM:  # Converting every term takes far longer.
-        return _evaluate_sum(np.add.reduce(x, 0, keepdims=True), axes)
     if x.dtype == float32:
         return np.add.reduce(x, axes, np.float64).astype(float32)
     if count <= _BLOCK:

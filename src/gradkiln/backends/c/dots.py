@@ -91,11 +91,8 @@ class DotsWriter(BlockWriter):
         rows = [(f"sums + {row * self.sum_stride}", row * width) for row in range(self.grid.height)]
         count = -(-len(sums) // lanes) * lanes
         lines = [f"gk_vector_{kind} lanes[] = {{{', '.join((sums * lanes)[:count])}}};"]
-        if (self.target.vector_bytes, lanes, width) == (
-            32,
-            8,
-            4,
-        ):  # Twelve sums would fill their second square by half.
+        # Folding squares of eight would waste a quarter of the work on AVX2's tile of three rows by four.
+        if (self.target.vector_bytes, lanes, width) == (32, 8, 4):
             return lines + [f"gk_fold_four_{kind}(lanes + {at}, {place});" for place, at in rows]
         return [
             *lines,

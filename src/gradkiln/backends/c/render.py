@@ -19,6 +19,7 @@ from gradkiln.compiler.program import (
     Branch,
     Buffer,
     Call,
+    Control,
     Counter,
     Dots,
     Kernel,
@@ -152,7 +153,9 @@ class _ProgramWriter:
             )
             for start in range(0, max(len(statements), 1), size)
         ]
-        is_paced = self.shares_tasks and not self.timed
+        # Where the data decide which tasks run, the times of a few calls say nothing about the rest.
+        steered = [part for part in walk(statements) if isinstance(part, Control) and part.selector is not None]
+        is_paced = self.shares_tasks and not (self.timed or any(isinstance(part, Parallel) for part in walk(steered)))
         if len(parts) == 1 and not is_paced:
             return parts[0]
         calls = [f"if ((status = {part}(table))) return status;" for part in parts]

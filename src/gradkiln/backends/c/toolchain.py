@@ -88,7 +88,7 @@ class Toolchain:
         native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
         chosen = any(flag.startswith(("-march=", "-mcpu=")) for flag in command + extra)
         flags = _COMMON + ([] if chosen else [native])
-        flags += [] if any(flag.startswith("-f") for flag in command + extra) else ["-DGK_UNINSTRUMENTED"]
+        flags += ["-DGK_UNINSTRUMENTED"] * all(flag.startswith(("-m", "-O")) for flag in command[1:] + extra)
         status = os.stat(command[0])
         self._identity = cache.digest(*command, *flags, *extra, str((status.st_size, status.st_mtime_ns)), _processor())
 

@@ -67,7 +67,7 @@
 /* GCC lets a tile's sums wander between registers, and spills some where all sixteen are needed. So each gets its own.
    A call would overwrite them, so this needs the promise that no flag adds any, as a sanitizer's does. */
 #if defined(GK_UNINSTRUMENTED) && GK_VECTORS && GK_VECTOR_BYTES == 32 && GK_REGISTERS == 16 && defined(__x86_64__) && \
-    defined(__FMA__) && !defined(__clang__)
+    defined(__FMA__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #define GK_SUM(t, name, number) register gk_vector_##t name __asm__("ymm" #number) = GK_ZERO
 #define GK_PACKED_f32 "ps"
 #define GK_PACKED_f64 "pd"
