@@ -21,6 +21,8 @@ _GROUPS = (4, 5, 3, 2)
 _LONG_STEP = 16
 """With so many multiply-adds for each term, unrolling by more than two only gives the C compiler more to do."""
 _TERMS_AHEAD = 8
+_LINES_AT_ONCE = 12
+"""A core awaits only so many. A tile that needs more for its epilogue asks for one row's at a time."""
 
 
 class BlockWriter:
@@ -217,8 +219,11 @@ class ProductWriter(BlockWriter):
             for line in [ALIGNMENT // access.buffer.dtype.itemsize]
             for start in range(0, width, line)
         ]
-        # A core awaits only so many lines at once, so the rows of the streams are asked for one at a time.
-        parts = height if fetches and not inner and self.tiling.block_depth >= 4 * height else 1
+        parts = (
+            height
+            if height * len(fetches) > _LINES_AT_ONCE and not inner and self.tiling.block_depth >= 4 * height
+            else 1
+        )
         groups = (1,) if not unrolled else _GROUPS if len(cells) < _LONG_STEP else (2,)
         for position in reversed(range(len(counters))):
             step = self._over_terms(position, step, groups if position == len(inner) else (1,), parts, fetches)
