@@ -9,6 +9,7 @@ from typing import Any
 
 from gradkiln.backends.c.loops import along_row, index_type, nest, positions, stepping
 from gradkiln.backends.c.syntax import TYPES, Point, Pointer, affine, braces, vector_for
+from gradkiln.compiler.layout import dense_strides
 from gradkiln.compiler.program import Access, Product
 from gradkiln.compiler.target import ALIGNMENT, Target
 from gradkiln.compiler.tiling import far_streams, scratch_stride, scratch_sums, stores_directly
@@ -114,9 +115,9 @@ class ProductWriter(BlockWriter):
         sums = self._start(product.stores[0].access, ("panel", 1)) if self.direct else "scratch + panel"
         lines, right_steps = [], [axis.right for axis in product.depth]
         if self.tiling.packs:
-            sizes = [axis.size for axis in product.depth]
+            panel = (*[axis.size for axis in product.depth], vectors * self.lanes)
             packed = f"scratch + {scratch_sums(product, self.lanes)}"
-            right_steps = [vectors * self.lanes * math.prod(sizes[position + 1 :]) for position in range(len(sizes))]
+            right_steps = list(dense_strides(panel, range(len(panel)))[:-1])
             lines, right = self._pack(right, packed, right_steps, width), packed
         starts = [(left, product.left.strides[-2]), (right, 0)]
         starts += [("scratch", 0) if self.tiling.by_tile else (sums, self.sum_stride)]

@@ -127,6 +127,14 @@ def _is_small(statement: Statement) -> bool:
     return not any(statement.reduced) and not needs_vectors(statement)
 
 
+def _is_worth_pacing(program: Program) -> bool:
+    """Where the data decide which tasks run, the times of a few calls say nothing about the rest."""
+    parts = list(walk(program.statements))
+    steered = [part for part in parts if isinstance(part, Control) and part.selector is not None]
+    shares_tasks = program.target.threads > 1 and any(isinstance(part, Parallel) for part in parts)
+    return shares_tasks and not any(isinstance(part, Parallel) for part in walk(steered))
+
+
 class _ProgramWriter:
     def __init__(self, source: Source, program: Program, hosted: bool, timed: bool) -> None:
         self.source, self.program, self.hosted = source, program, hosted
@@ -140,7 +148,6 @@ class _ProgramWriter:
         self.locals: dict[Buffer, str] = {}
         self.in_loop = False
         self.in_task = False
-        self.shares_tasks = False
 
     def entry(self) -> str:
         statements, size = self.program.statements, _STATEMENTS_PER_FUNCTION
@@ -153,9 +160,7 @@ class _ProgramWriter:
             )
             for start in range(0, max(len(statements), 1), size)
         ]
-        # Where the data decide which tasks run, the times of a few calls say nothing about the rest.
-        steered = [part for part in walk(statements) if isinstance(part, Control) and part.selector is not None]
-        is_paced = self.shares_tasks and not (self.timed or any(isinstance(part, Parallel) for part in walk(steered)))
+        is_paced = not self.timed and _is_worth_pacing(self.program)
         if len(parts) == 1 and not is_paced:
             return parts[0]
         calls = [f"if ((status = {part}(table))) return status;" for part in parts]
@@ -352,7 +357,6 @@ class _ProgramWriter:
         frame = f"const intptr_t frame[] = {{{values}}};" if outer else "const void *frame = table;"
         if threads == 1:
             return braces("", [frame, f"for (int64_t task = 0; task < {count}; task++) {task}(frame, task, 0, !task);"])
-        self.shares_tasks = True
         return braces("", [frame, f"{self.runtime}->parallel({task}, frame, {count}, {threads});"])
 
 
