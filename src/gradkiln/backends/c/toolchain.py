@@ -53,6 +53,8 @@ _GCC = [
     "-fno-tree-pre",
     "-fno-tree-sink",
 ]
+_WHOLE_VECTORS = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
+"""For some processors GCC halves each access that it cannot prove aligned. Nearly all of ours are."""
 _NARROWER = "-mprefer-vector-width=256"
 """A few 512-bit instructions lower some processors' clock for all that follows."""
 _UNTUNED = "-mtune=generic"
@@ -102,9 +104,11 @@ class Toolchain:
         self.vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
         self.registers = 32 if macros & {"__AVX512F__", "__aarch64__"} else 16
         flags += [f"-mprefer-vector-width={8 * self.vector_bytes}"] if "__AVX__" in macros else []
-        self.flags = flags + ([] if "__clang__" in macros else _GCC) + extra
-        narrower = [_NARROWER] + [_UNTUNED] * ("__clang__" not in macros) if "__AVX512F__" in macros else []
-        self._scalar_flags = flags + narrower + self.flags[len(flags) :]
+        for_scalars = [_NARROWER] * ("__AVX512F__" in macros)
+        if "__clang__" not in macros:
+            flags += _GCC + _WHOLE_VECTORS * ("__AVX__" in macros)
+            for_scalars += [_UNTUNED] * ("__AVX__" in macros)
+        self.flags, self._scalar_flags = flags + extra, flags + for_scalars + extra
 
     def for_scalars(self) -> Toolchain:
         """The same compiler, set for a program that has little use for vectors."""
