@@ -60,7 +60,7 @@ def total_along(x: Node, axis: int) -> Node:
 
 def softmax(x: Node, axis: int) -> Node:
     weights = exp(below_peak(x, axis))
-    return weights / total_along(weights, axis)
+    return weights * (1 / total_along(weights, axis))  # One division for each row, in the derivative too.
 
 
 def log_softmax(x: Node, axis: int) -> Node:

@@ -35,7 +35,7 @@ from gradkiln.primitives.transcendental import atan, exp, log, sqrt, tanh
 
 # fmt: off
 _DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceil", "cos": "Cos", "exp": "Exp", "floor": "Floor",
+    "abs": "Abs", "add": "Add", "ceil": "Ceil", "cos": "Cos", "divide": "Div", "exp": "Exp", "floor": "Floor",
     "log": "Log", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
     "round": "Round", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt", "subtract": "Sub",
     "tanh": "Tanh", "acos": "Acos", "acosh": "Acosh", "asin": "Asin", "asinh": "Asinh", "atan": "Atan",
@@ -67,7 +67,7 @@ def wide_type(node: Node, dtype: DType) -> DType:
     return dtype if dtype in (float32, float64, int32) else int64
 
 
-@rule(*_DIRECT)
+@rule(*_DIRECT.keys() - {"multiply"})
 def _direct(writer: Writer, node: Node, *inputs: Node) -> str:
     build = functools.partial(writer.op, _DIRECT[node.primitive.name])
     return writer.in_type(wide_type(node, node.dtype), node, inputs, build)
@@ -98,14 +98,15 @@ def _reduced(node: Node, primitive: str) -> tuple[Node, tuple[int, ...]] | None:
     return source.inputs[0] if made_by(source, "stop_gradient") else source, total.params["axes"]
 
 
-@rule("divide")
-def _divide(writer: Writer, node: Node, weights: Node, total: Node) -> str:
-    if made_by(weights, "exp") and made_by(weights.inputs[0], "subtract"):
-        x, peak = weights.inputs[0].inputs
-        for axis in range(x.ndim):
+@rule("multiply")
+def _multiply(writer: Writer, node: Node, weights: Node, scale: Node) -> str:
+    if made_by(weights, "exp") and made_by(weights.inputs[0], "subtract") and made_by(scale, "divide"):
+        (x, peak), (one, total) = weights.inputs[0].inputs, scale.inputs
+        is_reciprocal = one.value is not None and one.shape == () and one.value == 1
+        for axis in range(x.ndim if is_reciprocal else 0):
             if (_reduced(peak, "max"), _reduced(total, "sum")) == ((x, (axis,)), (weights, (axis,))):
                 return writer.op("Softmax", x, axis=axis)
-    return writer.op("Div", weights, total)
+    return _direct(writer, node, weights, scale)
 
 
 @rule("equal", "not_equal", "less", "less_equal")
