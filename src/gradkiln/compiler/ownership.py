@@ -62,7 +62,8 @@ def best_axes(kernel: Kernel, owners: Periods, in_loop: bool) -> list[int]:
 
     def weight(buffer: Buffer, period: int) -> float:
         if buffer in owners:
-            return owners[buffer] == period
+            # Cut across its owners' slabs, an array is still read only in part by each thread.
+            return 1 if owners[buffer] == period else 0.1
         # Cores fetch the neighbours of the lines that they use, so those that share short rows get in each other's way.
         return 0.15 if period * buffer.dtype.itemsize <= _SHORT_ROW_BYTES and period < buffer.size else 0.25
 
