@@ -48,6 +48,8 @@ def _loop_order(kernel: Kernel, accesses: list[Access]) -> list[int]:
 
 def normalize(kernel: Kernel) -> None:
     """Put the axes in loop order, drop those of size 1, and join neighbours that every access walks as one."""
+    if len(kernel.sizes) < 2 and 1 not in kernel.sizes:
+        return
     accesses = kernel.writes() + kernel.reads()
     joined: list[Axis] = []
     for axis in reversed(_loop_order(kernel, accesses)):

@@ -70,6 +70,7 @@ class _Fusion:
             )
             self.position[statement] = index - len(block) if early else index
         self.fusable = set(filter(_is_fusable, block))
+        self.scalar = {kernel for kernel in self.fusable if isinstance(kernel, Kernel) and not vectorises(kernel)}
 
     def run(self) -> list[Statement]:
         # First each value moves down to its earliest user, so that it is not stored only to be used much later.
@@ -108,7 +109,7 @@ class _Fusion:
         assert isinstance(first, Kernel) and isinstance(second, Kernel)
         if first.points != second.points or _operations(first) + _operations(second) > _LARGEST_KERNEL:
             return None
-        if self.has_vectors and any(map(needs_vectors, pair := (first, second))) and not all(map(vectorises, pair)):
+        if self.has_vectors and not self.scalar.isdisjoint(pair := (first, second)) and any(map(needs_vectors, pair)):
             return None
         # Joining small kernels saves little, so it must not make the first's other users wait for anything more.
         # Nor may a total be put off: threads have to meet for it.
@@ -121,11 +122,6 @@ class _Fusion:
             rows, total = (second, first) if any(first.reduced) else (first, second)
             if (total.reduced[0] or not total.reduced[-1]) and self.after[rows] - {total}:
                 return None
-        axes = next(
-            (found for found in _correspondences(first, second, flowing) if _is_legal(first, second, *found)), None
-        )
-        if axes is None:
-            return None
         before = (self.before[first] | self.before[second]) - {first, second}
         after = (self.after[first] | self.after[second]) - {first, second}
         low = max(map(self.position.__getitem__, before), default=-math.inf)
@@ -139,6 +135,11 @@ class _Fusion:
         )
         if not low < position < high:
             return None
+        axes = next(
+            (found for found in _correspondences(first, second, flowing) if _is_legal(first, second, *found)), None
+        )
+        if axes is None:
+            return None
         remap(first, axes[0])
         remap(second, axes[1])
         kept, dropped = (first, second) if isinstance(first, Product) else (second, first)
@@ -149,6 +150,8 @@ class _Fusion:
                 links[other].add(kept)
         self.before[kept], self.after[kept], self.position[kept] = before, after, position
         del self.position[dropped]
+        if dropped in self.scalar:
+            self.scalar.add(kept)
         return kept
 
     def _would_delay(self, kernel: Statement, partner: Statement) -> bool:
@@ -207,7 +210,7 @@ def _correspondences(first: Kernel, second: Kernel, flowing: bool) -> Iterator[t
 
 
 def _is_legal(first: Kernel, second: Kernel, own: list[Axis], other: list[Axis]) -> bool:
-    if isinstance(second, Product) or (first.fallible and writes_state(second)):
+    if isinstance(second, Product) or (writes_state(second) and first.fallible):
         return False
     flags = [[kernel.reduced[axis] for axis, _, _ in axes] for kernel, axes in ((first, own), (second, other))]
     if any(flags[0]) and any(flags[1]) and flags[0] != flags[1]:
@@ -219,15 +222,13 @@ def _is_legal(first: Kernel, second: Kernel, own: list[Axis], other: list[Axis])
         stores: dict[Buffer, list[Store]] = {}
         for store in writer.stores:
             stores.setdefault(store.access.buffer, []).append(store)
-        unmatched = [user.left, user.right] if isinstance(user, Product) else []
-        unmatched += [
-            expression.access
-            for expression in user.expressions
-            if expression.access is not None and expression.operands
-        ]
-        if any(access.buffer in stores for access in unmatched):
+        loads = [item for item in user.expressions if item.access is not None and item.access.buffer in stores]
+        if any(load.operands for load in loads):
             return False
-        for access in _direct_loads(user) + [access for access in user.writes() if not access.buffer.write_once]:
+        if isinstance(user, Product) and (user.left.buffer in stores or user.right.buffer in stores):
+            return False
+        touched = [load.access for load in loads if load.access]
+        for access in touched + [access for access in user.writes() if not access.buffer.write_once]:
             for store in stores.get(access.buffer, ()):
                 if store.reduces or remapped(store.access, writer_axes) != remapped(access, user_axes):
                     return False

@@ -46,8 +46,9 @@ class View(NamedTuple):
 
     def restride(self, shape: Shape, strides: Sequence[int], shift: int = 0) -> View:
         """Axes of size 1 always get stride 0, so that equal views compare equal."""
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
-        return View(tuple(shape), self.access._replace(offset=self.access.offset + shift, strides=strides))
+        buffer, offset, _, steps = self.access
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
+        return View(tuple(shape), Access(buffer, offset + shift, strides, steps))
 
     def transposed(self, order: Sequence[int]) -> View:
         return self.restride(tuple(self.shape[axis] for axis in order), [self.strides[axis] for axis in order])
@@ -136,7 +137,8 @@ def elementwise_order(shape: Shape, views: Sequence[View], lanes: int, wanted: i
         later = 4 * total if wanted not in (None, inner) else 0
         return total / length * passes + COPY_COST * (later + sum(view.own_size for view in copied))
 
-    if len(order) > 1 and total > 2 * lanes:
+    # No layout costs less than one pass for each vector.
+    if len(order) > 1 and total > 2 * lanes and (usual := cost(order)) > 1.5 * total / lanes:
         best = min([axes, *([axis for axis in order if axis != inner] + [inner] for inner in order)], key=cost)
-        order = best if 1.5 * cost(best) < cost(order) else order
+        order = best if 1.5 * cost(best) < usual else order
     return [axis for axis in range(len(shape)) if axis not in axes] + order

@@ -23,6 +23,15 @@ def is_packing(statement: Statement) -> bool:
     return source is not None and source.buffer.kind == "slot" and modest and not copy.write_once
 
 
+def _read_whole(group: Parallel) -> set[Buffer]:
+    """The buffers that every task reads alike, and none writes."""
+    parts = list(walk([group]))
+    reads = [access for part in parts for access in part.reads()]
+    divided = {access.buffer for access in reads if any(counter is group.counter for counter, _ in access.steps)}
+    written = {access.buffer for part in parts for access in part.writes()}
+    return {access.buffer for access in reads} - divided - written
+
+
 def repeat_packing(program: Program) -> None:
     block, target = program.statements, program.target
     if target.threads == 1:
@@ -34,28 +43,19 @@ def repeat_packing(program: Program) -> None:
             users.setdefault(buffer, []).append(position)
         for access in (access for inner in walk([statement]) for access in inner.writes()):
             first_write.setdefault(access.buffer, position)
+    groups = [group for group in block if isinstance(group, Parallel)]
+    shares = {group: cycles(group) / min(group.counter.count, target.threads) for group in groups}
+    whole = {group: _read_whole(group) for group in groups}
     moved = set()
     for statement in filter(is_packing, block):
         copy, source = statement.writes()[0].buffer, statement.reads()[0].buffer
         group = block[users[copy][-1]]
         if (
-            len(users[copy]) != 2
-            or not isinstance(group, Parallel)
-            or first_write.get(source, len(block)) <= users[copy][-1]
-        ):
-            continue
-        parts = list(walk([group]))
-        undivided = not any(
-            counter is group.counter
-            for part in parts
-            for access in part.reads()
-            if access.buffer is copy
-            for counter, _ in access.steps
-        )
-        if (
-            undivided
-            and all(access.buffer is not copy for part in parts for access in part.writes())
-            and _REPAID * cycles(statement) < cycles(group) / min(group.counter.count, target.threads)
+            len(users[copy]) == 2
+            and isinstance(group, Parallel)
+            and first_write.get(source, len(block)) > users[copy][-1]
+            and copy in whole[group]
+            and _REPAID * cycles(statement) < shares[group]
         ):
             copy.private = True
             moved.add(statement)

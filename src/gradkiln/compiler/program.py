@@ -82,7 +82,7 @@ class Expression:
     @property
     def cost(self) -> int:
         """Roughly how many additions it is worth."""
-        return getattr(self.operation, "cost", 1)
+        return 1 if type(self.operation) is str else self.operation.cost
 
 
 @dataclass(eq=False, slots=True)

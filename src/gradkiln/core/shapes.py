@@ -18,7 +18,7 @@ class AxisError(ValueError, IndexError):
 
 
 def broadcast_shapes(function: str, *shapes: Shape) -> Shape:
-    if len(shapes) == 2 and (not shapes[1] or shapes[0] == shapes[1]):
+    if len(shapes) == 1 or (len(shapes) == 2 and (not shapes[1] or shapes[0] == shapes[1])):
         return shapes[0]
     longest: Shape = max(shapes, key=len) if shapes else ()
     result = list(longest)
