@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from gradkiln.compiler.cost import add_polling, mark_slight
+from gradkiln.compiler.fetching import fetch_ahead
 from gradkiln.compiler.fusion import fuse
 from gradkiln.compiler.halving import halve_triangles
 from gradkiln.compiler.loop_motion import inline_constants, merge_and_prune, move_products
@@ -71,6 +72,7 @@ def compile_body(body: Body, updates: Mapping[int, int], target: Target) -> Prog
     divide_into_tasks(program)
     repeat_packing(program)
     tile_products(program.statements, target)
+    fetch_ahead(program)
     mark_slight(program)
     plan_memory(program)
     return program

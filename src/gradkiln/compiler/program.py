@@ -201,6 +201,14 @@ class Tiling:
     unrolls: bool  # Whether it takes enough of the program's time to be worth longer code.
 
 
+class Errands(NamedTuple):
+    """Pieces of memory that a product's tiles take turns to prefetch. They may lie outside their buffers."""
+
+    starts: tuple[Access, ...]
+    size: int  # The bytes in each.
+    at_once: int  # How many one tile takes.
+
+
 @dataclass(eq=False)
 class Product(Kernel):
     """A kernel whose "product" expression is Σ left·right over `depth`; its other expressions are the epilogue.
@@ -214,6 +222,7 @@ class Product(Kernel):
     pass_terms: int = 0  # The most terms that are added before their sum joins the total.
     tiling: Tiling | None = None
     scratch: Buffer | None = None  # Holds a block of sums, then a packed panel.
+    errands: Errands | None = None
 
     def reads(self) -> list[Access]:
         return [self.left, self.right, *super().reads()]

@@ -92,7 +92,8 @@ class ProductWriter(BlockWriter):
         )
         blocks = [tuple(widths[start : start + per_block]) for start in range(0, len(widths), per_block)]
         lines = self._over_rows(tiling.block_rows, self._runs("column", blocks, sum, self._block))
-        return nest(self.product, range(len(self.product.sizes) - 2), lines)
+        lines = nest(self.product, range(len(self.product.sizes) - 2), lines)
+        return ["unsigned turn = 0;", *lines] if self.product.errands else lines
 
     def _block(self, widths: tuple[int, ...]) -> list[str]:
         size, step = self.product.depth[0].size, self.tiling.block_depth
@@ -126,6 +127,8 @@ class ProductWriter(BlockWriter):
         def form(height: int) -> str:
             unrolled = self.tiling.unrolls and (height != rest or 8 * rest >= self.rows)
             arguments = [f"{start} + top*{stride}" if stride else start for start, stride in starts]
+            if errands := product.errands:
+                arguments.append(f"errands + turn++ % {len(errands.starts) // errands.at_once} * {errands.at_once}")
             arguments += ["terms", "term > 0"] * self.blocked
             return f"{self._tile(height, width, right_steps, unrolled)}({', '.join(arguments)});"
 
@@ -173,6 +176,7 @@ class ProductWriter(BlockWriter):
         if group > 1:
             first, each = "first", [f"const intptr_t {counter} = first + j;", *step]
             inside = braces(f"GK_UNROLL for (intptr_t j = 0; j < {group}; j++)", each)
+        inside = self._run_errands(first, group) + inside
         if parts == 1:
             loop = f"intptr_t {first} = 0; {first} + {group} <= {limit}; {first} += {group}"
             lines = braces(f"GK_ROLLED for ({loop})", inside)
@@ -184,6 +188,17 @@ class ProductWriter(BlockWriter):
             rest = f"{counter} = {limit} / {group} * {group}; {counter} < {limit}; {counter}++"
             lines += braces(f"GK_ROLLED for (intptr_t {rest})", step)
         return lines
+
+    def _run_errands(self, first: str, count: int) -> list[str]:
+        """The prefetches that go with `count` terms. All at once, they would stall the tile."""
+        if (errands := self.product.errands) is None:
+            return []
+        pace = -(-errands.size // self.tiling.block_depth)
+        return [
+            f"GK_PREFETCH_FAR((const void *)(errands[{number}] + (uintptr_t){first}*{pace} + {start}));"
+            for number in range(errands.at_once)
+            for start in range(0, count * pace, ALIGNMENT)
+        ]
 
     def _tile(self, height: int, width: int, right_steps: list[int], unrolled: bool) -> str:
         """A function that forms one tile of sums."""
@@ -241,4 +256,5 @@ class ProductWriter(BlockWriter):
         parameters += [
             f"const {TYPES[access.buffer.dtype]} *ahead{number}" for number, access in enumerate(self.streams)
         ]
+        parameters += ["const uintptr_t *errands"] * bool(product.errands)
         return self.define("tile", ", ".join(parameters + ["intptr_t terms", "int add"] * self.blocked), lines)

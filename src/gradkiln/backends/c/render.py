@@ -178,9 +178,17 @@ class _ProgramWriter:
             return f"(({kind} *)({'own' if buffer.private else 'arena'} + {buffer.offset}))"
         return f"(({kind} *)table[{self.table.index[buffer]}])"
 
+    def _position(self, access: Access) -> str:
+        return affine(access.offset, [(self.counters[counter], step) for counter, step in access.steps])
+
+    def _number(self, access: Access) -> str:
+        """An address as an integer, which unlike a pointer may lie outside its array."""
+        distance = f"(uintptr_t)({self._position(access)})*{access.buffer.dtype.itemsize}"
+        return f"(uintptr_t){self._memory(access.buffer)} + {distance}"
+
     def address(self, access: Access) -> str:
         """A pointer to the access's first element, or for an iota its first value."""
-        position = affine(access.offset, [(self.counters[counter], step) for counter, step in access.steps])
+        position = self._position(access)
         if access.buffer.kind == "iota":
             return f"({position})"
         base = self.locals.get(access.buffer) or self._memory(access.buffer)
@@ -203,7 +211,7 @@ class _ProgramWriter:
 
     def _statement(self, statement: Statement) -> list[str]:
         if isinstance(statement, Kernel):
-            return self._inline(statement) if self.in_loop and _is_small(statement) else [self._kernel(statement)]
+            return self._inline(statement) if self.in_loop and _is_small(statement) else self._kernel(statement)
         if isinstance(statement, Call):
             return self._call(statement)
         if isinstance(statement, Loop):
@@ -217,7 +225,7 @@ class _ProgramWriter:
         loops = plain_loops(kernel, lambda access: (self.address(access), 0), "GK_UNROLL ")
         return braces("", [f"int64_t *const failure = {self.failure};"] * kernel.fallible + loops)
 
-    def _kernel(self, kernel: Kernel) -> str:
+    def _kernel(self, kernel: Kernel) -> list[str]:
         """A call. The function is passed its pointers and numbers, so kernels which differ in nothing else share it."""
         origins: dict[Any, Access] = {}
         for access in kernel.writes() + kernel.reads():
@@ -253,12 +261,19 @@ class _ProgramWriter:
             if kernel.scratch is not None:
                 parameters.append(f"{TYPES[kernel.scratch.dtype]} *GK_RESTRICT scratch")
                 arguments.append(self._memory(kernel.scratch))
+            if kernel.errands is not None:
+                parameters.append("const uintptr_t *errands")
+                arguments.append("errands")
             others = pointer, self.source.define, self.program.target
             body = (DotsWriter(kernel, *others) if isinstance(kernel, Dots) else ProductWriter(kernel, *others)).lines()
         else:
             body = kernel_loops(kernel, pointer, self.program.target)
         name = self.source.define("product" if isinstance(kernel, Product) else "kernel", ", ".join(parameters), body)
-        return f"{name}({', '.join(arguments)});"
+        call = [f"{name}({', '.join(arguments)});"]
+        if isinstance(kernel, Product) and kernel.errands is not None:
+            starts = ", ".join(map(self._number, kernel.errands.starts))
+            return braces("", [f"const uintptr_t errands[] = {{{starts}}};", *call])
+        return call
 
     def _call(self, call: Call) -> list[str]:
         pointers = [self.address(access) for access in call.inputs + call.outputs]
