@@ -37,7 +37,7 @@ def one_thread():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("rows, width", [(8, 64), (7, 75), (5, 300)])
+@pytest.mark.parametrize("rows, width", [(4, 128), (7, 75), (5, 300)])
 def test_a_long_loop_fetches_all_of_the_next_step(rows, width, reverse, one_thread):
     weight, drives = operands(600, rows, width)
     function = gk.jit(lambda weight, drives: recurrence(weight, drives, reverse))

@@ -440,3 +440,18 @@ def test_powers_of_one_base_are_shared_only_while_their_exponents_agree(dtype):
         arguments = [np.array(value, dtype) for value in (0.9, *exponents)]
         np.testing.assert_allclose(function(*arguments), dtype(0.9) ** (np.array(exponents, dtype) + 1), rtol=2e-7)
     assert function.source().count(" : pow") == 3
+
+
+@pytest.mark.parametrize("width", [2, 3, 9, 10])
+def test_the_first_of_a_few_equal_extremes_is_found_and_gets_the_gradient(width):
+    choices = np.array([-np.inf, -1, -0.0, 0, 1, np.inf, np.nan], np.float32)
+    x = np.random.default_rng(width).choice(choices, (300, 1, width))
+
+    @gk.jit
+    def function(x):
+        gradient = gk.grad(lambda x: gk.sum(F.max_pool1d(x, width)))(x)
+        return gk.argmax(x, axis=2), gk.argmin(x, axis=2), gk.argmax(x > 0, axis=2), gradient
+
+    expected = x.argmax(2), x.argmin(2), (x > 0).argmax(2), np.eye(width)[x.argmax(2)]
+    for found, wanted in zip(function(x), expected):
+        np.testing.assert_array_equal(found.numpy(), wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +12,16 @@ import numpy as np
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import float32, int32, int64, uint8
-from gradkiln.core.node import Node, Type, apply, stop_gradient
+from gradkiln.core.node import Node, Type, apply, scalar, stop_gradient
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.shapes import kept_shape, without
 from gradkiln.primitives.definition import define_linear, shifted
 from gradkiln.primitives.logic import equal, isnan
-from gradkiln.primitives.movement import iota, size_value
+from gradkiln.primitives.movement import iota, size_value, take_slice
 
 Axes = tuple[int, ...]
 
+_FEW = 9
 _SHORT = 16
 _PLAIN_SUM = 256
 _BLOCK = 1 << 16
@@ -98,19 +100,34 @@ def _candidates(x: Node, extreme: Node, axes: Axes) -> Node:
     return where(_attains(x, extreme, axes), *_positions(x, axes))
 
 
+def _earliest(x: Node, extreme: Node, axes: Axes) -> Node:
+    """The first position that attains the extreme. Among a few, as in a pool's window, the last needs no test."""
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    if x.value is not None or has_dims(x.shape) or not 1 < math.prod(sizes) <= _FEW:
+        return reduce_min(_candidates(x, extreme, axes), axes)
+    *places, _ = itertools.product(*map(range, sizes))
+    position = scalar(len(places), int32)
+    for number, place in reversed(list(enumerate(places))):
+        part = take_slice(x, tuple((start, 1) for start in place), kept_shape(x.shape, axes))
+        position = where(_attains(part, extreme, axes), scalar(number, int32), position)
+    return reshape(position, extreme.shape)
+
+
 def first_position(x: Node, extreme: Node, axes: Axes) -> Node:
     """The flat position over `axes` at which `x` first equals its maximum or minimum `extreme`."""
-    return cast(reduce_min(_candidates(x, extreme, axes), axes), int64)
+    return cast(_earliest(x, extreme, axes), int64)
 
 
 def _weigh(node: Node, change: Node) -> Node:
     """`change` where the extreme comes from, divided among ties, and zero elsewhere."""
     x, extreme, axes = stop_gradient(node.inputs[0]), stop_gradient(node), node.params["axes"]
     if node.params.get("first"):
-        candidates = _candidates(x, extreme, axes)
         # Either serves. Compiled code counts positions for free; NumPy does best with an array laid out like `x`.
-        positions = _positions(x, axes)[0] if x.value is None else candidates
-        return where(equal(positions, restore_axes(reduce_min(candidates, axes), x, axes)), change, 0)
+        if x.value is None:
+            positions, earliest = _positions(x, axes)[0], _earliest(x, extreme, axes)
+        else:
+            earliest = reduce_min(positions := _candidates(x, extreme, axes), axes)
+        return where(equal(positions, restore_axes(earliest, x, axes)), change, 0)
     attained = _attains(x, extreme, axes)
     return where(attained, change / restore_axes(reduce_sum(cast(attained, x.dtype), axes), x, axes), 0)
 
