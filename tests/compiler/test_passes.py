@@ -8,9 +8,7 @@ import pytest
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn, optim
-from gradkiln.array.tensor import read, wrap
 from gradkiln.compiler.program import Call, Kernel, Loop, Parallel, Product, walk
-from gradkiln.primitives.linear_algebra import lu
 
 
 @pytest.fixture
@@ -362,20 +360,6 @@ def test_float64_sines_of_near_and_far_angles():
 def test_outside_a_loop_a_scattered_sum_is_complete_before_it_is_added():
     table, rows = np.full(10_000, 2.0**24, np.float32), np.zeros(1000, int)
     assert gk.jit(lambda table, rows: table + gk.grad(lambda x: x[rows].sum())(table))(table, rows)[0] == 2**24 + 1000
-
-
-@pytest.mark.parametrize("place", [0, 3, 7, 9])
-def test_a_zero_pivot_spreads_no_infinity_from_its_row(place):
-    a = np.triu(normal(19, 19, dtype=np.float64))
-    a[place, place], a[place, 18] = 0, np.inf
-    a[:place] = np.eye(19)[:place]
-    assert gk.jit(gk.linalg.det)(a) == 0
-
-
-def test_the_factors_of_a_matrix_with_zero_columns_multiply_back():
-    a = normal(21, 21, dtype=np.float64) * ~np.isin(np.arange(21), [2, 7, 8, 12])
-    factors, order, _ = (part.numpy() for part in gk.jit(lambda a: list(map(wrap, lu(read(a)))))(a))
-    np.testing.assert_allclose((np.tril(factors, -1) + np.eye(21)) @ np.triu(factors), a[order], atol=1e-12)
 
 
 def test_a_running_sum_keeps_what_follows_a_cancellation():

@@ -1,6 +1,6 @@
 """Halving large triangular solves and Cholesky factors, until nearly all their arithmetic is in products.
 
-Products are tiled and divided among threads, and the routines that are left with the small blocks are neither.
+Products are divided among threads, and a routine on one matrix is not.
 """
 
 from __future__ import annotations

@@ -31,6 +31,7 @@ from gradkiln.primitives.matrices import (
 from gradkiln.primitives.movement import iota_along, move_axis
 
 _SMALL_TRIANGLE = 64
+_WORTH_TILES = 32
 
 
 def lu(a: Node) -> list[Node]:
@@ -124,6 +125,11 @@ def _triangular_jvp(node: Node, tangents: Sequence[Node | None]) -> Node:
     return solve_triangular(node.inputs[0], _residual_change(node, by_matrix, tangents[1]), **node.params)
 
 
+def _triangular_routine(a: Node, b: Node, lower: bool, unit: bool) -> tuple[str, tuple[int, ...]]:
+    name = "solve_wide_triangular" if min(b.shape[-2:]) >= _WORTH_TILES else "solve_triangular"
+    return name, (stack_size(a), *b.shape[-2:], int(lower), int(unit))
+
+
 SOLVE_TRIANGULAR = Primitive(
     "solve_triangular",
     lambda a, b, lower, unit: b.type,
@@ -131,7 +137,7 @@ SOLVE_TRIANGULAR = Primitive(
     vjp=_triangular_vjp,
     jvp=_triangular_jvp,
     batch=_batch_system("solve_triangular"),
-    routine=lambda a, b, lower, unit: ("solve_triangular", (stack_size(a), *b.shape[-2:], int(lower), int(unit))),
+    routine=_triangular_routine,
 )
 
 

@@ -1,0 +1,97 @@
+"""LU, Cholesky and triangular solves, at sizes on both sides of where their routines turn to tiles."""
+
+import numpy as np
+import pytest
+from export_support import SANITIZED, STRICT, run, run_self_test
+
+import gradkiln as gk
+from gradkiln.array.tensor import read, wrap
+from gradkiln.primitives.linear_algebra import lu
+
+SIZES = [24, 25, 33, 64, 77]
+ROUNDING = {np.float32: 2e-5, np.float64: 1e-13}
+
+
+def normal(*shape, dtype=np.float64):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def positive_definite(size, dtype=np.float64):
+    roots = normal(2, size, size)
+    return (roots @ roots.mT / size + np.eye(size)).astype(dtype)
+
+
+def multiplied_back(factors):
+    return (np.tril(factors, -1) + np.eye(len(factors))) @ np.triu(factors)
+
+
+@gk.jit
+def factored(matrices):
+    return [list(map(wrap, lu(read(matrix)))) for matrix in matrices]
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_the_factors_multiply_back_and_no_multiplier_exceeds_one(dtype):
+    matrices = [normal(size, size, dtype=dtype) for size in [*SIZES, 531]]
+    for a, (factors, order, sign) in zip(matrices, factored(matrices)):
+        np.testing.assert_allclose(
+            multiplied_back(factors.numpy()), a[order.numpy()], atol=len(a) * ROUNDING[dtype] / 9
+        )
+        assert np.abs(np.tril(factors.numpy(), -1)).max() <= 1
+        assert sign == np.linalg.det(np.eye(len(a))[order.numpy()])
+
+
+@pytest.mark.parametrize("size", [21, 70])
+def test_the_factors_of_a_matrix_with_zero_columns_multiply_back(size):
+    a = normal(size, size) * ~np.isin(np.arange(size), [2, 7, 8, 12, 31, 32, 45])
+    ((factors, order, _),) = factored([a])
+    np.testing.assert_allclose(multiplied_back(factors.numpy()), a[order.numpy()], atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [19, 70])
+def test_a_zero_pivot_spreads_no_infinity_from_its_row(size):
+    determinant = gk.jit(gk.linalg.det)
+    for place in range(size - 1):
+        a = np.triu(normal(size, size))
+        a[place, place], a[place, -1] = 0, np.inf
+        a[:place] = np.eye(size)[:place]
+        assert determinant(a) == 0, place
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_cholesky(dtype):
+    stacks = [positive_definite(size, dtype) for size in SIZES]
+    expected = [np.linalg.cholesky(stack.astype(float)) for stack in stacks]
+    stacks[-1][0, 70, 70], expected[-1][0] = -1, np.nan
+    for found, wanted in zip(gk.jit(lambda stacks: list(map(gk.linalg.cholesky, stacks)))(stacks), expected):
+        np.testing.assert_allclose(found, wanted, atol=ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+@pytest.mark.parametrize(("lower", "unit"), [(True, False), (False, False), (False, True)])
+def test_a_solve_reads_one_triangle(lower, unit, dtype):
+    systems, expected = [], []
+    for size, width in [(17, 1), (45, 1), (32, 32), (33, 47), (77, 290)]:
+        triangles = (np.tril if lower else np.triu)(positive_definite(size, dtype))
+        systems.append((np.where(triangles == 0, np.nan, triangles), normal(2, size, width, dtype=dtype)))
+        expected.append(np.linalg.solve(np.where(np.eye(size) * unit, 1, triangles).astype(float), systems[-1][1]))
+    if not unit:
+        systems[-1][0][0, 40, 40], expected[-1][0] = 0, np.nan
+
+    @gk.jit
+    def solve(systems):
+        return [gk.linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit) for a, b in systems]
+
+    for found, wanted in zip(solve(systems), expected):
+        np.testing.assert_allclose(found, wanted, atol=ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("flags", [[], ["-DGK_NO_VECTORS"]])
+def test_the_tiles_stay_within_their_matrices(flags, tmp_path):
+    export = gk.export_c(
+        {"both": (lambda a: (gk.linalg.inv(a), gk.linalg.cholesky(a)), positive_definite(45))},
+        path=tmp_path,
+        self_test=True,
+    )
+    run("c++", *STRICT[2:], *flags, "-x", "c++", "-fsyntax-only", export.files[0])
+    run_self_test(export, "gcc", [*SANITIZED, *flags])
