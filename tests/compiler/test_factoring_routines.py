@@ -6,6 +6,7 @@ from export_support import SANITIZED, STRICT, run, run_self_test
 
 import gradkiln as gk
 from gradkiln.array.tensor import read, wrap
+from gradkiln.compiler.program import Call, Parallel, walk
 from gradkiln.primitives.linear_algebra import lu
 
 SIZES = [24, 25, 33, 64, 77]
@@ -71,7 +72,7 @@ def test_cholesky(dtype):
 @pytest.mark.parametrize(("lower", "unit"), [(True, False), (False, False), (False, True)])
 def test_a_solve_reads_one_triangle(lower, unit, dtype):
     systems, expected = [], []
-    for size, width in [(17, 1), (45, 1), (32, 32), (33, 47), (77, 290)]:
+    for size, width in [(17, 1), (45, 1), (32, 64), (33, 79), (77, 290)]:
         triangles = (np.tril if lower else np.triu)(positive_definite(size, dtype))
         systems.append((np.where(triangles == 0, np.nan, triangles), normal(2, size, width, dtype=dtype)))
         expected.append(np.linalg.solve(np.where(np.eye(size) * unit, 1, triangles).astype(float), systems[-1][1]))
@@ -89,9 +90,41 @@ def test_a_solve_reads_one_triangle(lower, unit, dtype):
 @pytest.mark.parametrize("flags", [[], ["-DGK_NO_VECTORS"]])
 def test_the_tiles_stay_within_their_matrices(flags, tmp_path):
     export = gk.export_c(
-        {"both": (lambda a: (gk.linalg.inv(a), gk.linalg.cholesky(a)), positive_definite(45))},
+        {"both": (lambda a: (gk.linalg.inv(a), gk.linalg.cholesky(a)), positive_definite(45)[0])},
         path=tmp_path,
         self_test=True,
     )
     run("c++", *STRICT[2:], *flags, "-x", "c++", "-fsyntax-only", export.files[0])
     run_self_test(export, "gcc", [*SANITIZED, *flags])
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_share_a_routine_without_changing_a_bit(threads):
+    def everything(stack, a, sides, rows):
+        return (
+            gk.linalg.solve(stack, stack[..., :3] + 1),
+            gk.linalg.cholesky(stack @ stack.mT),
+            gk.linalg.solve(a, sides),
+            gk.cumsum(rows, axis=1),
+            gk.argsort(rows, axis=1),
+            gk.scan(lambda total, _: (gk.sort(total * rows, axis=1), None), rows, None, length=2)[0],
+        )
+
+    arguments = (
+        normal(101, 15, 15),
+        normal(90, 90, dtype=np.float32),
+        normal(90, 331, dtype=np.float32),
+        normal(71, 300),
+    )
+    before, results = gk.get_num_threads(), []
+    try:
+        for count in (1, threads):
+            gk.set_num_threads(count)
+            results.append((function := gk.jit(everything))(*arguments))
+    finally:
+        gk.set_num_threads(before)
+    tasks = [part.body[0] for part in walk(function.program().statements) if isinstance(part, Parallel)]
+    shared = {task.routine.name for task in tasks if isinstance(task, Call)}
+    assert shared >= {"lu", "cholesky", "solve_columns", "cumulative_sum", "argsort"}
+    for alone, together in zip(*results):
+        np.testing.assert_array_equal(together, alone)

@@ -22,7 +22,7 @@ def positive_definite(*stack, size):
 
 
 def routines(function):
-    return sum(isinstance(statement, Call) for statement in walk(function.program().statements))
+    return len({statement.node for statement in walk(function.program().statements) if isinstance(statement, Call)})
 
 
 @pytest.mark.parametrize(("lower", "unit", "size"), [(True, False, 37), (False, False, 17), (False, True, 32)])
@@ -61,7 +61,7 @@ def test_the_gradient_of_a_log_determinant_inside_a_loop(small_blocks):
 
 def test_only_large_problems_are_halved():
     function = gk.jit(gk.linalg.inv)
-    for size, count in ((100, 3), (210, 9)):
+    for size, count in ((210, 3), (520, 5)):
         matrix = positive_definite(size=size)
         np.testing.assert_allclose(function(matrix), np.linalg.inv(matrix), atol=1e-12)
         assert routines(function) == count

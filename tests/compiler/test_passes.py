@@ -439,3 +439,11 @@ def test_the_first_of_a_few_equal_extremes_is_found_and_gets_the_gradient(width)
     expected = x.argmax(2), x.argmin(2), (x > 0).argmax(2), np.eye(width)[x.argmax(2)]
     for found, wanted in zip(function(x), expected):
         np.testing.assert_array_equal(found.numpy(), wanted)
+
+
+@pytest.mark.parametrize("length", [2, 16, 37, 1000])
+def test_a_sort_is_stable_and_puts_nan_last(length):
+    choices = np.array([-np.inf, -1, -0.0, 0, 1, 2, np.inf, np.nan], np.float32)
+    x = np.random.default_rng(length).choice(choices, (50, length))
+    for found, keys in zip(gk.jit(lambda x: (gk.argsort(x), gk.argsort(gk.astype(x > 0, gk.int32))))(x), (x, x > 0)):
+        np.testing.assert_array_equal(found, np.argsort(keys, kind="stable"))

@@ -53,7 +53,7 @@ def cycles(statement: Statement) -> float:
             each += statement.length * statement.left.buffer.dtype.itemsize
         return 4 + statement.points * each / 64
     if isinstance(statement, Call):
-        return 100 + 10 * sum(access.buffer.size for access in statement.outputs) if statement.routine else 20_000
+        return 100 + statement.routine.items * statement.routine.cycles if statement.routine else 20_000
     totals = [sum(map(cycles, block)) for block in statement.blocks()]
     if isinstance(statement, Branch):
         return max(totals)

@@ -1,6 +1,6 @@
 """Halving large triangular solves and Cholesky factors, until nearly all their arithmetic is in products.
 
-Products are divided among threads, and a routine on one matrix is not.
+Products are fitted to the caches and divided among threads better than the routines are.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from gradkiln.core.body import Body, reapply
 from gradkiln.core.node import Node
 from gradkiln.primitives.arithmetic import absolute
 from gradkiln.primitives.linear_algebra import CHOLESKY, SOLVE_TRIANGULAR, cholesky, solve_triangular
-from gradkiln.primitives.matrices import columns, diagonal, product, rows, transposed
+from gradkiln.primitives.matrices import columns, diagonal, product, rows, stack_size, transposed
 from gradkiln.primitives.movement import concatenate
 from gradkiln.primitives.reductions import reduce_min
 
@@ -31,8 +31,13 @@ def _halves(size: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (0, first), (first, size - first)
 
 
+def _largest_block(sides: Node) -> int:
+    """With many right-hand sides the routine has tiles and threads of its own, and loses only on a large matrix."""
+    return 8 * _BLOCK if sides.shape[-1] >= _BLOCK * stack_size(sides) else _BLOCK
+
+
 def _solve(a: Node, b: Node, lower: bool, unit: bool) -> Node:
-    if a.shape[-1] <= _BLOCK:
+    if a.shape[-1] <= _largest_block(b):
         return solve_triangular(a, b, lower=lower, unit=unit)
     order = 1 if lower else -1
     early, late = _halves(a.shape[-1])[::order]
@@ -62,6 +67,8 @@ def _is_large(node: Node) -> bool:
     if node.primitive not in (CHOLESKY, SOLVE_TRIANGULAR):
         return False
     size, width = node.shape[-2:]
+    if node.primitive is SOLVE_TRIANGULAR and size <= _largest_block(node):
+        return False
     work = size * size * width // (3 if node.primitive is CHOLESKY else 1)
     return size > 2 * _BLOCK and width >= _NARROWEST and work >= _WORTH_HALVING
 

@@ -378,6 +378,9 @@ def _call(lowering: _Lowering, node: Node, *views: View) -> Any:
     inputs = [lowering.contiguous(view).access for view in views]
     outputs = [lowering.temporary(*type_) for type_ in (node.shape if primitive.many else [node.type])]
     routine = primitive.routine and primitive.routine(*node.inputs, **node.params)
+    if routine is not None and not routine.steps:
+        steps = tuple(view.size // max(routine.items, 1) for view in (*views, *outputs))
+        routine = routine._replace(steps=steps, cycles=10 * sum(steps[len(views) :]))
     lowering.enter(Call(node, inputs, [output.access for output in outputs], routine))
     return outputs if primitive.many else outputs[0]
 

@@ -11,6 +11,7 @@ from gradkiln.compiler.target import Target
 from gradkiln.core.context import Source
 from gradkiln.core.dtypes import DType
 from gradkiln.core.node import Node
+from gradkiln.core.primitive import Routine
 
 
 @dataclass(eq=False)
@@ -274,7 +275,7 @@ class Call(Statement):
     node: Node
     inputs: list[Access]
     outputs: list[Access]
-    routine: tuple[str, tuple[int, ...]] | None
+    routine: Routine | None
 
     def __post_init__(self) -> None:
         self.source = self.node.source

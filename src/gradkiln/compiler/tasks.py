@@ -13,7 +13,10 @@ from gradkiln.compiler.groups import Group
 from gradkiln.compiler.ownership import Periods
 from gradkiln.compiler.packing import is_packing
 from gradkiln.compiler.program import (
+    Access,
     Buffer,
+    Call,
+    Counter,
     Kernel,
     Loop,
     Parallel,
@@ -58,6 +61,25 @@ def _longest_run(run: Callable[[int], Group], enough: float) -> Group:
     return run(best)
 
 
+def _share_routine(call: Call, threads: int) -> Statement:
+    routine = call.routine
+    if routine is None or cycles(call) < _WORTH_DIVIDING:
+        return call
+    share = -(-routine.items // (threads * routine.grain)) * routine.grain
+    if share >= routine.items:
+        return call
+    count, rest = divmod(routine.items, share)
+    counter = Counter(count)
+
+    def part(items: int, move: Callable[[Access, int], Access]) -> Call:
+        moved, split = list(map(move, call.inputs + call.outputs, routine.steps)), len(call.inputs)
+        return Call(call.node, moved[:split], moved[split:], routine._replace(items=items))
+
+    usual = part(share, lambda access, step: access._replace(steps=(*access.steps, (counter, share * step))))
+    last = part(rest, lambda access, step: access._replace(offset=access.offset + count * share * step))
+    return Parallel(counter, [usual], [last] if rest else [])
+
+
 def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None:
     costs = {statement: cycles(statement) for statement in block}
     total = sum(costs.values())
@@ -84,7 +106,7 @@ def _divide(block: list[Statement], target: Target, uses: Tally[Buffer]) -> None
         for inner in statement.blocks():
             if sum(map(cycles, inner)) >= _WORTH_DIVIDING:
                 _divide(inner, target, uses)
-        block.append(statement)
+        block.append(_share_routine(statement, target.threads) if isinstance(statement, Call) else statement)
         done.add(statement)
 
     def run(window: Sequence[Statement], passed_over: int) -> Group:

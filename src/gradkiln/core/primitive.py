@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Rule = Callable[..., Any]
 
 PRIMITIVES: dict[str, Primitive] = {}
+
+
+class Routine(NamedTuple):
+    """Hand-written C that takes contiguous inputs and outputs, then `items` and `integers`.
+
+    Its items, such as rows or matrices, are independent, so threads may take some each.
+    """
+
+    name: str
+    items: int
+    integers: tuple[int, ...]
+    steps: tuple[int, ...] = ()  # From one item to the next in each array. By default, an equal part of it.
+    cycles: float = 0  # For one item, roughly. By default, in proportion to its results.
+    grain: int = 1  # Shares of a multiple of this many items give the same bits as the whole.
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -47,7 +61,7 @@ class Primitive:
     decompose: Rule | None = None
     """(*inputs, **params) -> the same result from other primitives, which is what gets compiled."""
     routine: Rule | None = None
-    """(*inputs, **params) -> (name, integers): a hand-written native routine over contiguous arrays.
+    """(*inputs, **params) -> the `Routine` that computes it.
     With neither code, decomposition nor routine, compiled code calls `evaluate` on the host."""
 
     many: bool = False

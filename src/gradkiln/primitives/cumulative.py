@@ -11,7 +11,7 @@ import numpy as np
 from gradkiln.core.basics import cast, full
 from gradkiln.core.dtypes import float32, uint64
 from gradkiln.core.node import Node, apply
-from gradkiln.core.primitive import Primitive
+from gradkiln.core.primitive import Primitive, Routine
 from gradkiln.primitives.definition import batch_all, linear_jvp
 from gradkiln.primitives.movement import concatenate, flip, slice_axis
 
@@ -26,7 +26,7 @@ def _define(name: str, evaluate: Callable[..., np.ndarray], vjp: Callable[..., N
         vjp=vjp,
         jvp=jvp,
         batch=batch_all(name),
-        routine=lambda x, *others: (name, (math.prod(x.shape[:-1]), x.shape[-1])),
+        routine=lambda x, *others: Routine(name, math.prod(x.shape[:-1]), x.shape[-1:]),
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradkiln.core.basics import broadcast_to, full, reshape, where
 from gradkiln.core.node import Node, apply, apply_many, stop_gradient
-from gradkiln.core.primitive import Primitive
+from gradkiln.core.primitive import Primitive, Routine
 from gradkiln.primitives.arithmetic import absolute, is_finite, sign
 from gradkiln.primitives.cumulative import products_of_others, running_product
 from gradkiln.primitives.definition import batch_all, define_composite
@@ -177,7 +177,7 @@ DIAGONALIZE = Primitive(
     lambda a: [a.type] * 3,
     _evaluate_diagonalize,
     batch=batch_all("diagonalize"),
-    routine=lambda a: ("diagonalize", (stack_size(a), a.shape[-1])),
+    routine=lambda a: Routine("diagonalize", stack_size(a), a.shape[-1:]),
     many=True,
 )
 

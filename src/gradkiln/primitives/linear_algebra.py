@@ -15,7 +15,7 @@ from gradkiln.core.basics import reshape, where
 from gradkiln.core.batching import with_batch
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, apply, apply_many
-from gradkiln.core.primitive import PRIMITIVES, Primitive, Rule
+from gradkiln.core.primitive import PRIMITIVES, Primitive, Routine, Rule
 from gradkiln.primitives.definition import batch_all
 from gradkiln.primitives.indexing import gather, scatter
 from gradkiln.primitives.matrices import (
@@ -31,7 +31,7 @@ from gradkiln.primitives.matrices import (
 from gradkiln.primitives.movement import iota_along, move_axis
 
 _SMALL_TRIANGLE = 64
-_WORTH_TILES = 32
+_WIDEST_TILE = 32
 
 
 def lu(a: Node) -> list[Node]:
@@ -61,7 +61,7 @@ LU = Primitive(
     lambda a: [a.type, (a.shape[:-1], int64), (a.shape[:-2], a.dtype)],
     _evaluate_lu,
     batch=batch_all("lu"),
-    routine=lambda a: ("lu", (stack_size(a), a.shape[-1])),
+    routine=lambda a: Routine("lu", stack_size(a), a.shape[-1:]),
     many=True,
 )
 
@@ -125,9 +125,12 @@ def _triangular_jvp(node: Node, tangents: Sequence[Node | None]) -> Node:
     return solve_triangular(node.inputs[0], _residual_change(node, by_matrix, tangents[1]), **node.params)
 
 
-def _triangular_routine(a: Node, b: Node, lower: bool, unit: bool) -> tuple[str, tuple[int, ...]]:
-    name = "solve_wide_triangular" if min(b.shape[-2:]) >= _WORTH_TILES else "solve_triangular"
-    return name, (stack_size(a), *b.shape[-2:], int(lower), int(unit))
+def _triangular_routine(a: Node, b: Node, lower: bool, unit: bool) -> Routine:
+    count, (size, width) = stack_size(a), b.shape[-2:]
+    integers = size, width, int(lower), int(unit)
+    if min(size, width // max(count, 1)) < _WIDEST_TILE:
+        return Routine("solve_triangular", count, integers)
+    return Routine("solve_columns", width, (count, *integers), (0, 1, 1), count * size * size / 4, _WIDEST_TILE)
 
 
 SOLVE_TRIANGULAR = Primitive(
@@ -211,5 +214,5 @@ CHOLESKY = Primitive(
     vjp=transpose_of(_cholesky_jvp),
     jvp=_cholesky_jvp,
     batch=batch_all("cholesky"),
-    routine=lambda a: ("cholesky", (stack_size(a), a.shape[-1])),
+    routine=lambda a: Routine("cholesky", stack_size(a), a.shape[-1:]),
 )

@@ -10,7 +10,7 @@ from gradkiln.core.basics import cast, reshape, where, zeros
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, Type, apply_many, stop_gradient
-from gradkiln.core.primitive import Primitive
+from gradkiln.core.primitive import Primitive, Routine
 from gradkiln.primitives.arithmetic import minimum
 from gradkiln.primitives.definition import batch_all
 from gradkiln.primitives.indexing import gather
@@ -28,7 +28,7 @@ ARGSORT = Primitive(
     _infer,
     lambda x: [np.argsort(x, kind="stable").astype(int64, copy=False), np.broadcast_to(np.int64(0), x.shape)],
     batch=batch_all("argsort"),
-    routine=lambda x: ("argsort", (math.prod(x.shape[:-1]), x.shape[-1])),
+    routine=lambda x: Routine("argsort", math.prod(x.shape[:-1]), x.shape[-1:]),
     many=True,
 )
 

@@ -278,8 +278,8 @@ class _ProgramWriter:
     def _call(self, call: Call) -> list[str]:
         pointers = [self.address(access) for access in call.inputs + call.outputs]
         if call.routine is not None:
-            name, integers = call.routine
-            arguments = ", ".join(pointers + [str(int(value)) for value in integers])
+            name, items, integers, *_ = call.routine
+            arguments = ", ".join(pointers + [str(int(value)) for value in (items, *integers)])
             return [f"gk_{name}_{suffix(call.inputs[0].buffer.dtype)}({arguments});"]
         arrays = f"void *arrays[] = {{{', '.join([*pointers, '0'])}}};"
         return braces("", [arrays, self._fail(f"{self.runtime}->host({self.host_calls[call]}, arrays)", HOST_FAILED)])

@@ -8,7 +8,6 @@ is given another array. After a failure every kernel returns at once, which leav
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,7 +79,7 @@ def _is_light(statement: Statement) -> bool:
         length = statement.length if isinstance(statement, Product) else 1
         return statement.points <= _LIGHT_POINTS and statement.points * length <= _LIGHT_MULTIPLY_ADDS
     if isinstance(statement, Call):
-        return statement.routine is not None and statement.routine[1][0] <= THREADS
+        return statement.routine is not None and statement.routine.items <= THREADS
     return isinstance(statement, Loop | Branch) and all(all(map(_is_light, block)) for block in statement.blocks())
 
 
@@ -215,11 +214,11 @@ def _pointer(access: Access, word: str, distance: str) -> str:
 
 
 def _routine_code(call: Call) -> Code:
-    """A routine's first integer counts its independent rows or matrices, and each of those gets a thread."""
-    assert call.routine is not None
-    name, (count, *integers) = call.routine
-    node = call.node
-    types = [operand.type for operand in node.inputs] + (list(node.shape) if node.primitive.many else [node.type])
-    pointers = [f"p{number} + item * {math.prod(shape) // max(count, 1)}" for number, (shape, _) in enumerate(types)]
-    arguments = ", ".join([*pointers, "1", *[str(int(value)) for value in integers]])
-    return each_thread("int64_t", count, [f"gk_{name}_{suffix(node.inputs[0].dtype)}({arguments});"])
+    """Each of a routine's items gets a thread."""
+    routine = call.routine
+    assert routine is not None
+    pointers = [f"p{number} + item * {step}" for number, step in enumerate(routine.steps)]
+    arguments = ", ".join([*pointers, "1", *[str(int(value)) for value in routine.integers]])
+    return each_thread(
+        "int64_t", routine.items, [f"gk_{routine.name}_{suffix(call.node.inputs[0].dtype)}({arguments});"]
+    )

@@ -1,8 +1,19 @@
 /* NaN is larger than every number. */
-static int GK_NAME_precedes(GK_T a, GK_T b) { return (a < b) | ((b != b) & (a == a)); }
+static int GK_NAME_precedes(GK_T a, GK_T b) { return !(a >= b) & (a == a); }
 
 static void GK_NAME_merge(const GK_T *x, const int64_t *from, int64_t *to, int64_t start, int64_t middle, int64_t end) {
   int64_t left = start, right = middle, next = start;
+  if (middle - start == end - middle) {
+    /* Each comparison waits for the last, so both ends are filled at once. Neither can exhaust a run of this length. */
+    for (int64_t last_left = middle - 1, last_right = end - 1; next < middle;) {
+      const int64_t take_right = GK_NAME_precedes(x[from[right]], x[from[left]]);
+      const int64_t take_left = GK_NAME_precedes(x[from[last_right]], x[from[last_left]]);
+      to[next++] = from[take_right ? right : left];
+      to[--end] = from[take_left ? last_left : last_right];
+      right += take_right, left += 1 - take_right, last_left -= take_left, last_right -= 1 - take_left;
+    }
+    return;
+  }
   while (left < middle && right < end) {
     int64_t take_right = GK_NAME_precedes(x[from[right]], x[from[left]]);
     to[next++] = from[take_right ? right : left];
