@@ -94,7 +94,7 @@ def test_the_tiles_stay_within_their_matrices(flags, tmp_path):
         path=tmp_path,
         self_test=True,
     )
-    run("c++", *STRICT[2:], *flags, "-x", "c++", "-fsyntax-only", export.files[0])
+    run("c++", *STRICT[1:], *flags, "-x", "c++", "-fsyntax-only", export.files[0])
     run_self_test(export, "gcc", [*SANITIZED, *flags])
 
 
@@ -128,3 +128,11 @@ def test_threads_share_a_routine_without_changing_a_bit(threads):
     assert shared >= {"lu", "cholesky", "solve_columns", "cumulative_sum", "argsort"}
     for alone, together in zip(*results):
         np.testing.assert_array_equal(together, alone)
+
+
+@pytest.mark.parametrize("stage", [gk.jit, lambda function: function])
+def test_a_nan_reaches_only_the_rows_that_depend_on_it(stage):
+    a, b = np.triu(positive_definite(100)[0]), normal(100, 1)
+    expected = np.linalg.solve(a, b)
+    b[4] = expected[:5] = np.nan
+    np.testing.assert_allclose(stage(lambda a, b: gk.linalg.solve_triangular(a, b, lower=False))(a, b), expected)

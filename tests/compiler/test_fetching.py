@@ -62,5 +62,5 @@ def test_fetching_past_the_last_step_is_defined_in_c_and_cpp(tmp_path, monkeypat
     gradient = gk.grad(lambda weight, drives: gk.sum(recurrence(weight, drives) ** 2), argnums=(0, 1))
     export = gk.export_c({"gradient": (gradient, *operands(4, 7, 75))}, path=tmp_path, self_test=True)
     assert "errands" in export.files[0].read_text()
-    run("c++", *STRICT[2:], "-x", "c++", "-fsyntax-only", export.files[0])
+    run("c++", *STRICT[1:], "-x", "c++", "-fsyntax-only", export.files[0])
     run_self_test(export, "gcc", SANITIZED)

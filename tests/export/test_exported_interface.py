@@ -270,7 +270,7 @@ def test_names_stay_text(tmp_path):
     export = gk.export_c(functions, path=tmp_path / "a folder", name="../my */ model\\", self_test=True)
     assert {file.name for file in tmp_path.rglob("*.*")} == {"my_model.c", "my_model.h", "my_model_self_test.c"}
     run_self_test(export)
-    run("c++", *STRICT[2:], "-x", "c++", "-fsyntax-only", export.files[0])
+    run("c++", *STRICT[1:], "-x", "c++", "-fsyntax-only", export.files[0])
     assert "".join(AWKWARD) + "%s" in Loaded(tmp_path / "a folder", "my_model").message(1)
 
 

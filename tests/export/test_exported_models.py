@@ -46,7 +46,7 @@ def test_four_exports_link_into_one_cpp_program_and_match_python(predictions):
 @pytest.mark.parametrize("name", MODELS)
 def test_clang_has_no_warnings_and_the_source_is_also_cpp(predictions, name):
     run("clang", *STRICT, "-fsyntax-only", *predictions[name].files[::2])
-    run("c++", *STRICT[2:], "-x", "c++", "-fsyntax-only", *predictions[name].files[::2])
+    run("c++", *STRICT[1:], "-x", "c++", "-fsyntax-only", *predictions[name].files[::2])
 
 
 @pytest.mark.parametrize("name", ["mlp", *[pytest.param(name, marks=pytest.mark.slow) for name in list(MODELS)[1:]]])

@@ -33,6 +33,6 @@ def test_operations(group, tmp_path):
     calls = {name: call for name, call in calls.items() if has_c_form(call, tmp_path)}
     export = gk.export_c(calls, path=tmp_path, self_test=True)
     run("clang", *STRICT, "-fsyntax-only", *export.files[::2])
-    run("c++", *STRICT[2:], "-x", "c++", "-fsyntax-only", *export.files[::2])
+    run("c++", *STRICT[1:], "-x", "c++", "-fsyntax-only", *export.files[::2])
     run("gcc", *STRICT, "-O2", "-c", "model.c", folder=tmp_path)
     run_self_test(export, "gcc", [*SANITIZED, "-O0", "-fsanitize=float-cast-overflow"])

@@ -108,6 +108,20 @@ def convolutional():
     )
 
 
+def written_out_softmax(x):
+    weights = gk.exp(x - gk.max(x, axis=-1, keepdims=True))
+    return weights / gk.sum(weights, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "function", [written_out_softmax, lambda x: nn.functional.scaled_dot_product_attention(x, x, x)]
+)
+def test_a_softmax_is_recognised_inside_other_functions(function, check):
+    kinds = check(function, [normal(2, 4, 8)])
+    assert "Softmax" in kinds
+    assert "Exp" not in kinds
+
+
 def test_layers_become_the_usual_operators(check):
     kinds = check(convolutional().eval(), [normal(2, 2, 8, 8)], [normal(5, 2, 8, 8)], dynamic_batch=True)
     assert {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "Gemm", "Softmax"} <= set(kinds)

@@ -32,6 +32,7 @@ from gradkiln.primitives.movement import iota_along, move_axis
 
 _SMALL_TRIANGLE = 64
 _WIDEST_TILE = 32
+"""In columns. The tiles of `subtract_product.h` divide it on every target, and round differently from their edges."""
 
 
 def lu(a: Node) -> list[Node]:
@@ -92,10 +93,14 @@ def solve_triangular(a: Node, b: Node, *, lower: bool, unit: bool = False) -> No
 
 
 def _substitute_back(upper: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """NumPy has only the general solver, which exchanges no rows of an upper triangle. Halving keeps it cheap."""
-    if upper.shape[-1] <= _SMALL_TRIANGLE:
+    """NumPy has only the general solver, which exchanges no rows of an upper triangle. Halving keeps it cheap.
+
+    That solver would spread a NaN or an infinity through the zeros below the diagonal.
+    """
+    size = upper.shape[-1]
+    if size <= 1 or (size <= _SMALL_TRIANGLE and np.isfinite(b).all() and np.isfinite(upper).all()):
         return each_or_nan(np.linalg.solve, upper, b)
-    half = upper.shape[-1] // 2
+    half = size // 2
     tail = _substitute_back(upper[..., half:, half:], b[..., half:, :])
     head = _substitute_back(upper[..., :half, :half], b[..., :half, :] - upper[..., :half, half:] @ tail)
     return np.concatenate([head, tail], -2)

@@ -103,7 +103,7 @@ def _candidates(x: Node, extreme: Node, axes: Axes) -> Node:
 def _earliest(x: Node, extreme: Node, axes: Axes) -> Node:
     """The first position that attains the extreme. Among a few, as in a pool's window, the last needs no test."""
     sizes = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    if x.value is not None or has_dims(x.shape) or not 1 < math.prod(sizes) <= _FEW:
+    if has_dims(x.shape) or not 1 < math.prod(sizes) <= _FEW:
         return reduce_min(_candidates(x, extreme, axes), axes)
     *places, _ = itertools.product(*map(range, sizes))
     position = scalar(len(places), int32)
@@ -115,7 +115,7 @@ def _earliest(x: Node, extreme: Node, axes: Axes) -> Node:
 
 def first_position(x: Node, extreme: Node, axes: Axes) -> Node:
     """The flat position over `axes` at which `x` first equals its maximum or minimum `extreme`."""
-    return cast(_earliest(x, extreme, axes), int64)
+    return cast(reduce_min(_candidates(x, extreme, axes), axes), int64)
 
 
 def _weigh(node: Node, change: Node) -> Node:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradkiln.array.operands import node_of
-from gradkiln.array.stable import total_along
+from gradkiln.array.stable import softmax, total_along
 from gradkiln.array.tensor import Tensor, wrap
 from gradkiln.core.basics import broadcast_to, cast, reshape, where
 from gradkiln.core.dtypes import int32
@@ -42,13 +42,12 @@ def attention_weights(scores: Node, masks: Sequence[Node], is_causal: bool) -> N
     if is_causal:
         earlier = iota_along(scores.shape, keys, int32) <= iota_along(scores.shape, keys - 1, int32)
         scores = where(earlier, scores, -math.inf)
-    peak = restore_axes(reduce_max(stop_gradient(scores), (keys,)), scores, (keys,))
     if not masks:
-        weights = exp(scores - peak)
-        return weights / total_along(weights, keys)
+        return softmax(scores, keys)
+    peak = restore_axes(reduce_max(stop_gradient(scores), (keys,)), scores, (keys,))
     blind = equal(peak, -math.inf)
     weights = exp(scores - where(blind, 0, peak))
-    return weights / where(blind, 1, total_along(weights, keys))
+    return weights * (1 / where(blind, 1, total_along(weights, keys)))
 
 
 def _repeat_heads(x: Node, heads: int) -> Node:

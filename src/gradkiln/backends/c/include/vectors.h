@@ -10,7 +10,7 @@
 #define GK_LOAD(t, v, p) ((v) = *(const gk_loose_##t *)(p))
 #define GK_STORE(t, p, v) (*(gk_loose_##t *)(p) = v)
 #define GK_ADD_FROM(t, v, p) (v += *(const gk_loose_##t *)(p))
-#define GK_SPREAD(t, v, x) ((v) = (x) - (gk_vector_##t){0})
+#define GK_SPREAD(t, v, x) do { const gk_vector_##t gk_zero = {0}; (v) = (x) - gk_zero; } while (0)
 
 #if defined(__clang__) && __clang_major__ >= 18 && (defined(__FMA__) || defined(__aarch64__))
 #define GK_FUSED_f32 __builtin_elementwise_fma

@@ -35,7 +35,7 @@ from gradkiln.primitives.transcendental import atan, exp, log, sqrt, tanh
 
 # fmt: off
 _DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceil", "cos": "Cos", "divide": "Div", "exp": "Exp", "floor": "Floor",
+    "abs": "Abs", "add": "Add", "ceil": "Ceil", "cos": "Cos", "exp": "Exp", "floor": "Floor",
     "log": "Log", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
     "round": "Round", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt", "subtract": "Sub",
     "tanh": "Tanh", "acos": "Acos", "acosh": "Acosh", "asin": "Asin", "asinh": "Asinh", "atan": "Atan",
@@ -98,15 +98,24 @@ def _reduced(node: Node, primitive: str) -> tuple[Node, tuple[int, ...]] | None:
     return source.inputs[0] if made_by(source, "stop_gradient") else source, total.params["axes"]
 
 
-@rule("multiply")
-def _multiply(writer: Writer, node: Node, weights: Node, scale: Node) -> str:
-    if made_by(weights, "exp") and made_by(weights.inputs[0], "subtract") and made_by(scale, "divide"):
-        (x, peak), (one, total) = weights.inputs[0].inputs, scale.inputs
-        is_reciprocal = one.value is not None and one.shape == () and one.value == 1
-        for axis in range(x.ndim if is_reciprocal else 0):
+def _as_softmax(writer: Writer, weights: Node, total: Node) -> str | None:
+    if made_by(weights, "exp") and made_by(weights.inputs[0], "subtract"):
+        x, peak = weights.inputs[0].inputs
+        for axis in range(x.ndim):
             if (_reduced(peak, "max"), _reduced(total, "sum")) == ((x, (axis,)), (weights, (axis,))):
                 return writer.op("Softmax", x, axis=axis)
-    return _direct(writer, node, weights, scale)
+    return None
+
+
+@rule("divide")
+def _divide(writer: Writer, node: Node, x: Node, y: Node) -> str:
+    return _as_softmax(writer, x, y) or writer.op("Div", x, y)
+
+
+@rule("multiply")
+def _multiply(writer: Writer, node: Node, x: Node, y: Node) -> str:
+    is_reciprocal = made_by(y, "divide") and y.inputs[0].shape == () and y.inputs[0].value == 1
+    return (_as_softmax(writer, x, y.inputs[1]) if is_reciprocal else None) or _direct(writer, node, x, y)
 
 
 @rule("equal", "not_equal", "less", "less_equal")

@@ -4,7 +4,8 @@ static int GK_NAME_precedes(GK_T a, GK_T b) { return !(a >= b) & (a == a); }
 static void GK_NAME_merge(const GK_T *x, const int64_t *from, int64_t *to, int64_t start, int64_t middle, int64_t end) {
   int64_t left = start, right = middle, next = start;
   if (middle - start == end - middle) {
-    /* Each comparison waits for the last, so both ends are filled at once. Neither can exhaust a run of this length. */
+    /* Each comparison waits for the last, so both ends are filled at once.
+       Each end takes only as many elements as one run holds, so neither reads past a run. */
     for (int64_t last_left = middle - 1, last_right = end - 1; next < middle;) {
       const int64_t take_right = GK_NAME_precedes(x[from[right]], x[from[left]]);
       const int64_t take_left = GK_NAME_precedes(x[from[last_right]], x[from[last_left]]);

@@ -1,6 +1,6 @@
 /* Gaussian elimination with partial pivoting. L, without its diagonal of ones, and U share one matrix.
-   Columns are eliminated in panels of eight. When those that are done end in a run whose length is a power of two,
-   that run brings as many of the next columns up to date, so nearly all the work is in large products. */
+   Beyond 24 columns, they are eliminated in panels of eight. When those that are done end in a run whose length is a
+   power of two, that run brings as many of the next columns up to date, so nearly all the work is in large products. */
 static void GK_NAME(const GK_T *a, GK_T *lu, int64_t *order, GK_T *sign, int64_t count, int64_t n) {
   for (int64_t i = 0; i < count * n * n; i++) lu[i] = a[i];
   for (int64_t matrix = 0; matrix < count; matrix++, lu += n * n, order += n) {
@@ -28,7 +28,7 @@ static void GK_NAME(const GK_T *a, GK_T *lu, int64_t *order, GK_T *sign, int64_t
       }
       if (n <= 24 || k + 1 < end || end == n) continue;
       const int64_t run = end & -end, start = end - run, length = run < n - end ? run : n - end;
-      /* The run's own rows, in the same way; then all those below. */
+      /* Substitution down the run's own rows: singly, and at every fourth by runs. The last step does all rows below. */
       for (int64_t step = 1; step <= run; step++) {
         const int64_t part = step % 4 ? step % 4 : step & -step, top = start + step;
         gk_eliminate_GK_S(lu, n, top - part, part, top, step % 4 ? 1 : step < run ? part : n - end, end, length);

@@ -4,7 +4,7 @@ static void GK_NAME(GK_T *block, int64_t height, int64_t length, const GK_T *row
                     const GK_T *factors, int64_t down, int64_t step, int64_t count) {
   int64_t tall = 0, wide = 0;
 #if GK_VECTORS
-  /* A band of `terms` rows stays in the second-level cache while every tile below takes it. */
+  /* So many `terms` of one `band` of columns stay in the second-level cache while every tile takes them. */
   enum { lanes = GK_LANES(GK_S), terms = 64, band = 256 };
   tall = height - height % 4, wide = length - length % (2 * lanes);
   for (int64_t first = 0; first < count; first += terms) for (int64_t left = 0; left < wide; left += band) {
