@@ -447,3 +447,57 @@ def test_a_sort_is_stable_and_puts_nan_last(length):
     x = np.random.default_rng(length).choice(choices, (50, length))
     for found, keys in zip(gk.jit(lambda x: (gk.argsort(x), gk.argsort(gk.astype(x > 0, gk.int32))))(x), (x, x > 0)):
         np.testing.assert_array_equal(found, np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize("width", [5, 37, 600])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_row_has_totals_of_floats_integers_and_bools_at_once(width, dtype):
+    def totals(xp, x):
+        weights = xp.exp(x)
+        return xp.sum(weights, axis=1), xp.sum(weights > 1, axis=1), xp.any(weights > 9, axis=1)
+
+    x, function = normal(23, width, dtype=dtype), gk.jit(functools.partial(totals, gk))
+    for found, expected in zip(function(x), totals(np, x)):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    kinds = [
+        {store.value.dtype.kind for store in kernel.stores if store.reduces} for kernel in statements(function, Kernel)
+    ]
+    assert any("f" in own and len(own) > 1 for own in kinds)
+
+
+@pytest.mark.parametrize("width", [5, 7, 9])
+def test_the_extremes_of_short_rows_keep_nan_and_infinity(width):
+    choices = np.array([-np.inf, -1, 0, 1, 2, 3, 4, np.inf, np.nan], np.float32)
+    x = np.random.default_rng(width).choice(choices, (300, width))
+    x[0], x[1] = -np.inf, np.inf
+    largest, smallest = gk.jit(lambda x: (gk.max(x, axis=1), gk.min(x, axis=1)))(x)
+    np.testing.assert_array_equal(largest, x.max(1))
+    np.testing.assert_array_equal(smallest, x.min(1))
+
+
+def test_converting_counts_stays_out_of_a_kernel_that_needs_vectors():
+    x, counts = normal(40, 50), np.random.default_rng(0).poisson(3, (40, 50))
+    function = gk.jit(lambda x, counts: gk.astype(counts, gk.float32) * x - gk.exp(x))
+    np.testing.assert_allclose(function(x, counts), counts * x - np.exp(x), rtol=1e-5, atol=1e-5)
+    for kernel in statements(function, Kernel):
+        assert not {"exp", "cast"} <= {str(item.operation) for item in kernel.expressions}
+
+
+def test_a_one_hot_array_becomes_floats_without_being_integers():
+    labels = np.array([2, 0, 3, 3, 1])
+    function = gk.jit(lambda x, labels: x * F.one_hot(labels, 4))
+    np.testing.assert_array_equal(function(normal(5, 4), labels), normal(5, 4) * np.eye(4)[labels])
+    casts = [
+        item for kernel in statements(function, Kernel) for item in kernel.expressions if str(item.operation) == "cast"
+    ]
+    assert [item.dtype for item in casts if item.operands[0].dtype == gk.bool] == [gk.float32]
+
+
+def test_a_search_in_a_table_of_any_length():
+    values = np.array([-np.inf, np.inf, np.nan, *np.arange(-1, 9, 0.5)])
+    for length in range(19):
+        table = np.append(np.arange(length) // 2, [np.nan] * (length % 3 == 2))
+        for side in ("left", "right"):
+            np.testing.assert_array_equal(
+                gk.searchsorted(table, values, side=side), np.searchsorted(table, values, side)
+            )

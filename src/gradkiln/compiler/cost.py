@@ -5,7 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from gradkiln.compiler.program import Branch, Call, Control, Kernel, Loop, Parallel, Product, Program, Statement, walk
+from gradkiln.compiler.program import (
+    Branch,
+    Call,
+    Control,
+    Expression,
+    Kernel,
+    Loop,
+    Parallel,
+    Product,
+    Program,
+    Statement,
+    walk,
+)
+from gradkiln.primitives.logic import CAST
 from gradkiln.primitives.transcendental import INLINE_COST
 
 _POLL_CYCLES = 50_000_000
@@ -31,11 +44,19 @@ def bytes_touched(kernel: Kernel) -> int:
     return total
 
 
+def _converts_wide_integers(item: Expression) -> bool:
+    """Few processors convert vectors between floats and 64-bit integers. A position is known to be narrower."""
+    if item.operation is not CAST or ((operand := item.operands[0]).access and operand.access.buffer.kind == "iota"):
+        return False
+    integer, other = (operand.dtype, item.dtype) if item.dtype.kind == "f" else (item.dtype, operand.dtype)
+    return integer.kind in "iu" and integer.itemsize == 8 and other.kind == "f"
+
+
 def vectorises(kernel: Kernel) -> bool:
     """False if anything in it has to be done for one element at a time, and then all of it will be."""
     gathers = any(load.operands and load.access and load.access.strides[-1:] != (1,) for load in kernel.loads())
     calls = any(item.cost > INLINE_COST for item in kernel.expressions)
-    return not (gathers or calls or kernel.fallible)
+    return not (gathers or calls or kernel.fallible or any(map(_converts_wide_integers, kernel.expressions)))
 
 
 def needs_vectors(kernel: Kernel) -> bool:

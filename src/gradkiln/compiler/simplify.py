@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.compiler.target import NARROW
-from gradkiln.core.basics import broadcast_to, reshape, where, zeros
+from gradkiln.core.basics import broadcast_to, cast, reshape, where, zeros
 from gradkiln.core.body import Body, map_bodies, reapply, rewrite, trace_body
 from gradkiln.core.node import Node, constant, has_effects, scalar
 from gradkiln.core.shapes import without
@@ -174,6 +174,11 @@ def _made_by(node: Node, primitive: Any) -> bool:
     return node.value is None and node.primitive is primitive
 
 
+def _cast(node: Node, x: Node) -> Node | None:
+    """Every type holds a bool exactly, so one in between changes nothing."""
+    return cast(x.inputs[0], node.dtype) if _made_by(x, logic.CAST) and x.inputs[0].dtype.kind == "b" else None
+
+
 def _reshape(node: Node, x: Node) -> Node | None:
     return reshape(x.inputs[0], node.shape) if _made_by(x, RESHAPE) else None
 
@@ -234,6 +239,7 @@ _RULES: dict[Any, Callable[..., Node | None]] = {
     power: _power,
     arithmetic.divide: _divide,
     logic.WHERE: _where,
+    logic.CAST: _cast,
     RESHAPE: _reshape,
     TRANSPOSE: _transpose,
     SLICE: _slice,

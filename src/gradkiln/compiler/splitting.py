@@ -38,7 +38,7 @@ def split_reductions(body: Body) -> Body:
             return _sum(move_axis(inputs[0], 1, 0), node.params["axes"])
         if node.primitive is SUM:
             return _sum(inputs[0], node.params["axes"])
-        if node.primitive in _COMBINE and math.prod(inputs[0].shape[axis] for axis in node.params["axes"]) <= 9:
+        if node.primitive in _COMBINE and _is_short_extreme(inputs[0], node.params["axes"]):
             return _unroll(_COMBINE[node.primitive], inputs[0], node.params["axes"])
         return reapply(node, inputs)
 
@@ -54,6 +54,11 @@ def _stack_shapes(body: Body) -> set[Shape]:
 def _is_stack(x: Node, stacks: set[Shape]) -> bool:
     """Whether `x` has a loop's steps and rows, and so will be divided among threads by its second axis."""
     return x.ndim > 2 and x.shape[:2] in stacks
+
+
+def _is_short_extreme(x: Node, axes: tuple[int, ...]) -> bool:
+    """Short rows are left whole sooner than a pool's windows: C compilers cannot vectorise across most strides."""
+    return math.prod(x.shape[axis] for axis in axes) <= (_UNROLLED if axes == (x.ndim - 1,) else 9)
 
 
 def _unroll(combine: Any, x: Node, axes: tuple[int, ...]) -> Node:

@@ -6,12 +6,11 @@ import math
 
 import numpy as np
 
-from gradkiln.core.basics import cast, reshape, where, zeros
+from gradkiln.core.basics import cast, reshape, zeros
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, Type, apply_many, stop_gradient
 from gradkiln.core.primitive import Primitive, Routine
-from gradkiln.primitives.arithmetic import minimum
 from gradkiln.primitives.definition import batch_all
 from gradkiln.primitives.indexing import gather
 from gradkiln.primitives.logic import isnan
@@ -44,7 +43,7 @@ def take_in_rows(x: Node, positions: Node) -> Node:
 
 
 def _precedes(first: Node, second: Node) -> Node:
-    return (first < second) | (isnan(second) & ~isnan(first)) if first.dtype.kind == "f" else first < second
+    return ~((second <= first) | isnan(first)) if first.dtype.kind == "f" else first < second
 
 
 def search_sorted(table: Node, values: Node, *, right: bool) -> Node:
@@ -58,7 +57,8 @@ def search_sorted(table: Node, values: Node, *, right: bool) -> Node:
     if has_dims(length):  # The number of halvings is not known yet.
         return reduce_sum(cast(counts(table, reshape(values, (*values.shape, 1))), int64), [values.ndim])
     found = zeros(values.shape, int64)
-    for bit in reversed(range(length.bit_length())):
-        trial = minimum(found + (1 << bit), length)
-        found = where(counts(gather(table, [trial - 1]), values), trial, found)
+    while length:  # The answer is at most `length` more than `found`. A product, unlike a choice, needs no branch.
+        step = (length + 1) // 2
+        found = found + cast(counts(gather(table, [found + (step - 1)]), values), int64) * step
+        length //= 2
     return found

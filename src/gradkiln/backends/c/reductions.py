@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 from gradkiln.backends.c.loops import along_row, index_type, nest, over_row, positions, stepping
-from gradkiln.backends.c.syntax import TYPES, Point, Pointer, braces, combine, neutral, value_type, vector_for
+from gradkiln.backends.c.syntax import TYPES, Point, Pointer, braces, combine, literal, neutral, value_type, vector_for
 from gradkiln.compiler.program import Kernel, Store
 from gradkiln.compiler.target import Target
 
@@ -86,8 +87,9 @@ def reduce_columns(kernel: Kernel, pointer: Pointer) -> list[str]:
 
 
 def _fills_vectors(kernel: Kernel, count: int, target: Target) -> bool:
-    dtypes = [store.value.dtype for _, store in _reductions(kernel)]
-    return all(dtype.kind == "f" and count >= vector_for(count, dtype, target)[1] for dtype in dtypes)
+    """Whether it has totals of floats, and a row has a vector of terms for each."""
+    dtypes = [store.value.dtype for _, store in _reductions(kernel) if store.value.dtype.kind == "f"]
+    return bool(dtypes) and all(count >= vector_for(count, dtype, target)[1] for dtype in dtypes)
 
 
 def _row_values(kernel: Kernel, pointer: Pointer, count: int, target: Target) -> tuple[list[str], list[str]]:
@@ -101,9 +103,24 @@ def _row_values(kernel: Kernel, pointer: Pointer, count: int, target: Target) ->
     if only_loads and access is not None and access.strides[-1] == 1 and access.buffer.kind != "iota":
         return [], [f"&{point_at('0').element(access)}"]
     rows = [f"{name}_row" for name, _ in totals]
-    lines = [f"{TYPES[store.value.dtype]} {name}_row[{count}];" for name, store in totals]
+    lines = [f"{value_type(store.value.dtype)} {name}_row[{count}];" for name, store in totals]
     kept = [(row, store.value) for row, (_, store) in zip(rows, totals)]
     return lines + along_row(kernel, count, target, point_at, kept), rows
+
+
+def _short_row(kernel: Kernel, point: Point, count: int) -> list[str]:
+    """One element after another. NaN is kept apart from an extreme, which then takes one instruction and no branch."""
+    before, steps, after = [], [], []
+    for (name, store), usual in zip(_reductions(kernel), _steps(kernel, point)):
+        value, dtype = point.names[store.value], store.value.dtype
+        if store.mode == "sum" or dtype.kind != "f":
+            steps.append(usual)
+            continue
+        before.append(f"int {name}_is_nan = 0;")
+        steps.append(f"{name} = {value} {'>' if store.mode == 'max' else '<'} {name} ? {value} : {name};")
+        steps.append(f"{name}_is_nan |= {value} != {value};")
+        after.append(f"if ({name}_is_nan) {name} = {literal(math.nan, dtype)};")
+    return before + braces(f"for (int j = 0; j < {count}; j++)", point.lines() + steps) + after
 
 
 def reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
@@ -119,10 +136,15 @@ def reduce_rows(kernel: Kernel, pointer: Pointer, target: Target) -> list[str]:
 
     def chunk(count: int) -> list[str]:
         if not _fills_vectors(kernel, count, target):
-            return braces(f"for (int j = 0; j < {count}; j++)", point.lines() + _steps(kernel, point))
+            return _short_row(kernel, point, count)
         lines, rows = _row_values(kernel, pointer, count, target)
         for (name, store), row in zip(totals, rows):
             dtype, mode, part = store.value.dtype, _MODES[store.mode], f"{name}_part"
+            if dtype.kind != "f":
+                lines.append(
+                    f"for (int j = 0; j < {count}; j++) {name} = {combine(store.mode, name, f'{row}[j]', dtype)};"
+                )
+                continue
             kind, lanes = vector_for(count, dtype, target)
             spread, folded = (
                 f"gk_row_to_lanes_{kind}({row}, {count}, {mode}, &lanes)",
