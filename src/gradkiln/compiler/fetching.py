@@ -50,8 +50,8 @@ def _next_spans(loop: Loop) -> Iterator[_Span]:
     touched: dict[object, list[tuple[Access, Kernel]]] = {}
     for kernel in loop.body:
         if isinstance(kernel, Kernel):
-            direct = [load.access for load in kernel.loads() if load.access and not load.operands]
-            for access in dict.fromkeys(direct + [store.access for store in kernel.stores if not store.indices]):
+            stored = [store.access for store in kernel.stores if not store.indices]
+            for access in dict.fromkeys(kernel.direct_loads() + stored):
                 touched.setdefault((access.buffer, access.steps), []).append((access, kernel))
     for uses in touched.values():
         buffer, _, _, steps = uses[0][0]

@@ -192,18 +192,10 @@ def _is_needed(buffer: Buffer, readers: Counter[Buffer] | set[Buffer]) -> bool:
     return read or buffer.kind != "temporary" or buffer.alias is not None
 
 
-def _direct_loads(kernel: Kernel) -> list[Access]:
-    return [
-        expression.access
-        for expression in kernel.expressions
-        if expression.access is not None and not expression.operands
-    ]
-
-
 def _correspondences(first: Kernel, second: Kernel, flowing: bool) -> Iterator[tuple[list[Axis], list[Axis]]]:
     """Ways to walk both kernels in step, through a buffer that the second reads and the first writes (or reads)."""
-    offered = [store.access for store in first.stores if not store.reduces] if flowing else _direct_loads(first)
-    for access in _direct_loads(second):
+    offered = [store.access for store in first.stores if not store.reduces] if flowing else first.direct_loads()
+    for access in second.direct_loads():
         for own in offered:
             if own.buffer is access.buffer and (found := correspond(first, own, second, access)) is not None:
                 yield found

@@ -139,6 +139,10 @@ class Kernel(Statement):
     def loads(self) -> list[Expression]:
         return [expression for expression in self.expressions if expression.access is not None]
 
+    def direct_loads(self) -> list[Access]:
+        """The loads whose place depends on no data."""
+        return [item.access for item in self.expressions if item.access is not None and not item.operands]
+
     def reads(self) -> list[Access]:
         loaded = [expression.access for expression in self.expressions if expression.access is not None]
         return loaded + [store.access for store in self.stores if store.mode == "add"]

@@ -6,7 +6,6 @@ thread keep to its own rows. A very short reduction becomes elementwise operatio
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -15,13 +14,13 @@ from gradkiln.compiler.target import NARROW
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.body import Body, reapply
 from gradkiln.core.node import Node
-from gradkiln.core.shapes import Shape, kept_shape, without
+from gradkiln.core.shapes import Shape, without
 from gradkiln.primitives import arithmetic
 from gradkiln.primitives.contraction import CONTRACT, Labels, contract, label_roles, label_sizes
 from gradkiln.primitives.definition import shifted
 from gradkiln.primitives.loops import SCAN
-from gradkiln.primitives.movement import move_axis, slice_axis, take_slice, transpose
-from gradkiln.primitives.reductions import MAX, MIN, SUM, reduce_sum
+from gradkiln.primitives.movement import move_axis, slice_axis, transpose
+from gradkiln.primitives.reductions import MAX, MIN, SUM, reduce_sum, terms_of
 
 _COMBINE = {SUM: arithmetic.add, MAX: arithmetic.maximum, MIN: arithmetic.minimum}
 _UNROLLED = 4
@@ -62,10 +61,7 @@ def _is_short_extreme(x: Node, axes: tuple[int, ...]) -> bool:
 
 
 def _unroll(combine: Any, x: Node, axes: tuple[int, ...]) -> Node:
-    positions = itertools.product(*[range(size if axis in axes else 1) for axis, size in enumerate(x.shape)])
-    total, *others = (
-        take_slice(x, tuple((start, 1) for start in position), kept_shape(x.shape, axes)) for position in positions
-    )
+    total, *others = terms_of(x, axes)
     for other in others:
         total = combine(total, other)
     return reshape(total, without(x.shape, axes))

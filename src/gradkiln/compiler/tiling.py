@@ -109,10 +109,9 @@ def stores_directly(product: Product) -> bool:
 
 def far_streams(product: Product) -> list[Access]:
     """The epilogue's arrays that are too large for the first-level cache, to be fetched while the sums are formed."""
-    loaded = [load.access for load in product.loads() if load.access and not load.operands]
     return [
         access
-        for access in dict.fromkeys(loaded + product.writes())
+        for access in dict.fromkeys(product.direct_loads() + product.writes())
         if access.strides[-1] == 1 and access.strides[-2] and access.buffer.kind != "iota"
         if access.buffer.size * access.buffer.dtype.itemsize >= 1 << 15
     ][:4]

@@ -38,6 +38,12 @@ def restore_axes(reduced: Node, x: Node, axes: Axes) -> Node:
     return reshape(reduced, kept_shape(x.shape, axes))
 
 
+def terms_of(x: Node, axes: Axes) -> list[Node]:
+    """The slices that a reduction over `axes` combines, in order, with those axes kept."""
+    positions = itertools.product(*[range(size if axis in axes else 1) for axis, size in enumerate(x.shape)])
+    return [take_slice(x, tuple((start, 1) for start in position), kept_shape(x.shape, axes)) for position in positions]
+
+
 def reduce_sum(x: Node, axes: Sequence[int]) -> Node:
     return apply(SUM, (x,), {"axes": tuple(sorted(axes))}) if axes else x
 
@@ -102,13 +108,11 @@ def _candidates(x: Node, extreme: Node, axes: Axes) -> Node:
 
 def _earliest(x: Node, extreme: Node, axes: Axes) -> Node:
     """The first position that attains the extreme. Among a few, as in a pool's window, the last needs no test."""
-    sizes = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    if has_dims(x.shape) or not 1 < math.prod(sizes) <= _FEW:
+    if has_dims(x.shape) or not 1 < math.prod(x.shape[axis] for axis in axes) <= _FEW:
         return reduce_min(_candidates(x, extreme, axes), axes)
-    *places, _ = itertools.product(*map(range, sizes))
-    position = scalar(len(places), int32)
-    for number, place in reversed(list(enumerate(places))):
-        part = take_slice(x, tuple((start, 1) for start in place), kept_shape(x.shape, axes))
+    *parts, _ = terms_of(x, axes)
+    position = scalar(len(parts), int32)
+    for number, part in reversed(list(enumerate(parts))):
         position = where(_attains(part, extreme, axes), scalar(number, int32), position)
     return reshape(position, extreme.shape)
 

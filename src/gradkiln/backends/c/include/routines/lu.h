@@ -26,7 +26,7 @@ static void GK_NAME(const GK_T *a, GK_T *lu, int64_t *order, GK_T *sign, int64_t
         const GK_T factor = lu[i * n + k] /= lu[k * n + k];
         for (int64_t j = k + 1; j < end; j++) lu[i * n + j] -= factor * lu[k * n + j];
       }
-      if (n <= 24 || k + 1 < end || end == n) continue;
+      if (k + 1 < end || end == n) continue;
       const int64_t run = end & -end, start = end - run, length = run < n - end ? run : n - end;
       /* Substitution down the run's own rows: singly, and at every fourth by runs. The last step does all rows below. */
       for (int64_t step = 1; step <= run; step++) {
