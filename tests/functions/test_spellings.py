@@ -137,7 +137,7 @@ def test_an_ambiguous_call_gives_the_translation(expression, translation):
         ("x.unsqueeze_", r"x = x.unsqueeze\(0\)"),
         ("gk.gather", "a method"),
         ("gk.random.randn", "gk.random.normal"),
-        ("gk.linalg.lstsq", "pinv"),
+        ("gk.linalg.matrix_exp", "expm"),
         ("gk.nn.Tanh().register_forward_hook", "no hooks"),
         ("gk.nn.InstanceNorm2d", "GroupNorm"),
         ("gk.nn.functional.interpolate", "repeat_interleave"),

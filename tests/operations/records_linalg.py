@@ -23,6 +23,29 @@ def triangular_reference(a, b, lower=False, unit_diagonal=False):
     return np.vectorize(one, signature="(n,n),(n)->(n)" if b.ndim == 1 else "(n,n),(n,k)->(n,k)")(a, b)
 
 
+def stacked(function, signature):
+    return lambda *arrays, **keywords: np.vectorize(lambda *own: function(*own, **keywords), signature=signature)(
+        *arrays
+    )
+
+
+def lu_reference(a):
+    factors, pivots = stacked(scipy.linalg.lu_factor, "(n,n)->(n,n),(n)")(a)
+    return factors, pivots.astype(np.int64)
+
+
+def through(factor, solve, option):
+    """A system solved by its factors, with the one keyword `option` going to whichever of the two takes it."""
+    if option == "lower":
+        return lambda a, b, **keywords: solve(factor(a, **keywords), b)
+    return lambda a, b, **keywords: solve(factor(a), b, **keywords)
+
+
+def lstsq_reference(a, b, rcond=None):
+    x, _, rank, values = np.linalg.lstsq(a, b, rcond)
+    return x, np.atleast_1d(np.sum((a @ x - b) ** 2, 0)), np.int64(rank), values
+
+
 def symmetrized(function):
     # Always from the lower triangle, as the signs of LAPACK's eigenvectors depend on which it reads.
     return lambda x, UPLO=None, **keywords: function({None: (x + x.mT) / 2, "L": x, "U": x.mT}[UPLO], **keywords)
@@ -66,6 +89,45 @@ RECORDS = [
             call(DOMINANT[1], uniform(2, 3, 2), lower=True, unit_diagonal=True),
         ],
         reference=triangular_reference,
+    ),
+    record("lu_factor", [*SQUARE, call(uniform(6, 6))], not_square("lu_factor"), reference=lu_reference),
+    Record(
+        "linalg.lu_solve",
+        through(gk.linalg.lu_factor, gk.linalg.lu_solve, "trans"),
+        lambda a, b, trans=0: np.linalg.solve(a.mT if trans else a, b),
+        [
+            call(regular(4, 4), uniform(4)),
+            call(regular(2, 1, 3, 3), uniform(2, 3, 1), trans=1),
+            call(regular(3, 3), uniform(2, 3, 2)),
+        ],
+        [Bad(call(regular(2, 2), uniform(2), trans=3), ValueError, "trans=3")],
+        [call(np.zeros((0, 0)), np.zeros(0))],
+    ),
+    Record(
+        "linalg.cho_solve",
+        through(gk.linalg.cho_factor, gk.linalg.cho_solve, "lower"),
+        through(scipy.linalg.cho_factor, scipy.linalg.cho_solve, "lower"),
+        [call(positive(3, 3), uniform(3)), call(positive(3, 3), uniform(3, 2), lower=True)],
+    ),
+    record(
+        "expm",
+        [call(uniform(3, 3, low=-1, high=1)), call(np.stack([np.zeros((2, 2)), [[-1.0, 9], [-9, 0]]]))],
+        not_square("expm"),
+        reference=scipy.linalg.expm,
+        edges=[call(np.zeros((0, 0))), call(np.array([[1, 1e9], [0, -1]])), call(np.array([[0, 1e30], [0, 0]]))],
+    ),
+    record(
+        "lstsq",
+        [call(regular(4, 2), uniform(4)), call(regular(2, 3), uniform(2, 2))],
+        Bad(call(regular(4, 2), uniform(2)), ValueError, r"vector \(4,\)"),
+        reference=lstsq_reference,
+        edges=[call(np.ones((3, 2)), uniform(3)), call(np.diag([4.0, 1]), uniform(2), rcond=0.5)],
+    ),
+    record(
+        "block_diag",
+        [call(uniform(2, 3), uniform(2), uniform()), call(uniform(2, 1, 2), uniform(2, 2))],
+        reference=scipy.linalg.block_diag,
+        edges=[call(np.ones((2, 0), int), np.ones((1, 1), int))],
     ),
     record("inv", SQUARE, not_square("inv"), edges=EMPTY),
     record("det", SQUARE, not_square("det"), edges=[*EMPTY, call(np.diag([1e200, -1e200, 1e-300]))]),

@@ -10,20 +10,27 @@ from gradkiln.core.basics import broadcast_to, cast, where
 from gradkiln.core.dtypes import int64
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.core.shapes import broadcast_shapes
-from gradkiln.functions.linalg.operands import float_matrices
+from gradkiln.functions.linalg.operands import check_matrices, float_matrices
 from gradkiln.primitives.arrays.movement import size_value
 from gradkiln.primitives.arrays.reductions import reduce_sum
 from gradkiln.primitives.elementwise.arithmetic import absolute, maximum
 from gradkiln.primitives.linalg import factorizations, pseudoinverse
 from gradkiln.primitives.linalg import systems as systems
 from gradkiln.primitives.linalg.matrices import as_column, columns, on_diagonal, transposed, triangle
-from gradkiln.tensors.operands import node_of
+from gradkiln.tensors.operands import node_of, promoted
 from gradkiln.tensors.tensor import Tensor, wrap
 
 
 class EighResult(NamedTuple):
     eigenvalues: Tensor
     eigenvectors: Tensor
+
+
+class LstsqResult(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
 
 
 class QRResult(NamedTuple):
@@ -112,3 +119,27 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
     values = singular_values(node)
     threshold = columns(values, 0, min(values.shape[-1], 1)) * as_column(_tolerance("matrix_rank", node, rtol))
     return wrap(reduce_sum(cast(values > threshold, int64), [threshold.ndim - 1]))
+
+
+def lstsq(a: Any, b: Any, /, rcond: Any = None) -> LstsqResult:
+    """The shortest x that minimises |a @ x - b|, the sum of squares left in each column, and a's rank and `svdvals`.
+
+    Singular values up to `rcond` (by default max(m, n) * eps) times the largest are ignored.
+    """
+    first, second = promoted("lstsq", a, b, floats=True)
+    rows = check_matrices("lstsq", first).shape[-2]
+    column = as_column(second) if second.ndim == 1 else second
+    if column.ndim < 2 or column.shape[-2] != rows:
+        raise ValueError(
+            f"lstsq: a matrix of shape {first.shape} does not match a right-hand side of shape {second.shape}; pass a "
+            f"vector ({rows},) or matrices (..., {rows}, k)"
+        )
+    if isinstance(rcond, int | float) and rcond < 0:  # LAPACK's way to ask for the machine's precision.
+        rcond = float(np.finfo(first.dtype).eps)
+    matrix, sides = wrap(first), wrap(column)
+    inverse = pinv(matrix, rtol=rcond)
+    x = inverse @ sides
+    x = x + inverse @ (sides - matrix @ x)  # A product with an inverse leaves a larger residual than a solver would.
+    misfit = sides - matrix @ x
+    solution = x[..., 0] if second.ndim == 1 else x
+    return LstsqResult(solution, (misfit * misfit).sum(axis=-2), matrix_rank(matrix, rtol=rcond), svdvals(matrix))

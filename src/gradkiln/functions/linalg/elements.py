@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from gradkiln.core.basics import broadcast_to, zeros
 from gradkiln.core.shapes import broadcast_shapes, normalize_axis
 from gradkiln.functions import manipulation, products
-from gradkiln.primitives.arrays.movement import concatenate, move_axis
+from gradkiln.primitives.arrays.movement import concatenate, move_axis, pad
 from gradkiln.primitives.linalg import matrices
 from gradkiln.tensors.arguments import accepts_dim
 from gradkiln.tensors.operands import promoted
@@ -42,3 +43,15 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     a, b = ([matrices.columns(x, position, 1) for position in range(3)] for x in (first, second))
     result = concatenate([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], rank - 1)
     return wrap(move_axis(result, rank - 1, axis % rank))
+
+
+def block_diag(*blocks: Any) -> Tensor:
+    """The matrix with `blocks` along its diagonal. A vector counts as one row, and leading axes broadcast."""
+    nodes = [manipulation.with_rank(node, 2) for node in promoted("block_diag", *(blocks or [[]]))]
+    stack = broadcast_shapes("block_diag", *[node.shape[:-2] for node in nodes])
+    width, before, bands = sum(node.shape[-1] for node in nodes), 0, []
+    for node in nodes:
+        margins = [*[(0, 0)] * (len(stack) + 1), (before, width - before - node.shape[-1])]
+        bands.append(pad(broadcast_to(node, stack + node.shape[-2:]), margins, zeros((), node.dtype)))
+        before += node.shape[-1]
+    return wrap(concatenate(bands, len(stack)))

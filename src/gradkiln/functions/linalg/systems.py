@@ -1,4 +1,4 @@
-"""Linear systems, inverses and determinants."""
+"""Linear systems, inverses, determinants, powers and the exponential."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.functions.linalg.operands import check_matrices, float_matrices
 from gradkiln.primitives.arrays.movement import move_axis
-from gradkiln.primitives.linalg import determinants
+from gradkiln.primitives.linalg import determinants, exponential
 from gradkiln.primitives.linalg import systems as systems
 from gradkiln.primitives.linalg.matrices import as_column, identity_like, product
 from gradkiln.tensors.arguments import derived
@@ -25,7 +25,7 @@ class SlogdetResult(NamedTuple):
     logabsdet: Tensor
 
 
-def _solve_stacks(function: str, solver: Callable[[Node, Node], Node], matrix: Any, sides: Any) -> Tensor:
+def solve_stacks(function: str, solver: Callable[[Node, Node], Node], matrix: Any, sides: Any) -> Tensor:
     a, given = promoted(function, matrix, sides, floats=True)
     size = check_matrices(function, a, square=True).shape[-1]
     b = as_column(given) if given.ndim == 1 else given
@@ -46,7 +46,7 @@ def _solve_stacks(function: str, solver: Callable[[Node, Node], Node], matrix: A
 
 def solve(a: Any, b: Any, /) -> Tensor:
     """x with a @ x = b, where `b` is one vector or a stack of matrices. A singular matrix gives NaN."""
-    return _solve_stacks("solve", systems.solve, a, b)
+    return solve_stacks("solve", systems.solve, a, b)
 
 
 def solve_triangular(a: Any, b: Any, /, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
@@ -55,7 +55,7 @@ def solve_triangular(a: Any, b: Any, /, *, lower: bool = False, unit_diagonal: b
     def solver(matrix: Node, sides: Node) -> Node:
         return systems.solve_triangular(matrix, sides, lower=bool(lower), unit=bool(unit_diagonal))
 
-    return _solve_stacks("solve_triangular", solver, a, b)
+    return solve_stacks("solve_triangular", solver, a, b)
 
 
 def inv(x: Any, /) -> Tensor:
@@ -86,3 +86,8 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     for bit in f"{n:b}"[1:]:
         result = product(result, result, base) if bit == "1" else product(result, result)
     return derived(base, result)
+
+
+def expm(x: Any, /) -> Tensor:
+    """The matrix exponential. A matrix that holds NaN or an infinity gives NaN."""
+    return wrap(exponential.expm(float_matrices("expm", x, square=True)))

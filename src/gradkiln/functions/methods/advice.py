@@ -85,7 +85,9 @@ _ADVICE = {
     },
     "gradkiln.linalg": {
         "eig eigvals": "there are no complex numbers; for a symmetric matrix use eigh or eigvalsh",
-        "lstsq": "use gk.linalg.pinv(a) @ b",
+        "lu": "use lu_factor",
+        "matrix_exp": "use expm",
+        "cholesky_solve": "use cho_solve((factor, True), b) for a lower factor",
     },
     "gradkiln.nn": {
         "Conv3d MaxPool3d AvgPool3d BatchNorm3d Bilinear SELU Mish GLU Transformer TransformerDecoder "

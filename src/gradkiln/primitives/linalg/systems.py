@@ -41,7 +41,7 @@ def lu(a: Node) -> list[Node]:
 
 
 def _evaluate_lu(a: np.ndarray) -> list[np.ndarray]:
-    """NumPy does not expose LAPACK's factors. Eager code never needs them; decomposed graphs may."""
+    """NumPy does not expose LAPACK's factors. Only `lu_factor` and decomposed graphs need them."""
     factors, sign = a.copy(), np.ones(a.shape[:-2], a.dtype)
     order = np.broadcast_to(np.arange(a.shape[-1], dtype=int64), a.shape[:-1]).copy()
     for index in np.ndindex(sign.shape):
