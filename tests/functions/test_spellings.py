@@ -140,7 +140,6 @@ def test_an_ambiguous_call_gives_the_translation(expression, translation):
         ("gk.linalg.matrix_exp", "expm"),
         ("gk.nn.Tanh().register_forward_hook", "no hooks"),
         ("gk.nn.InstanceNorm2d", "GroupNorm"),
-        ("gk.nn.functional.interpolate", "repeat_interleave"),
         ("gk.optim.LBFGS", "gk.minimize"),
         ("gk.optim.lr_scheduler.OneCycleLR", "LambdaLR"),
         ("gk.nn.Linnear", "'gradkiln.nn' has no attribute 'Linnear'$"),

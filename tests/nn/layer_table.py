@@ -166,6 +166,27 @@ POOLING = [
     layer("AdaptiveAvgPool2d", (4, None), on=image),
 ]
 
+volume = np.random.default_rng(1).normal(size=(2, 2, 4, 5, 6))
+VOLUMES = [
+    layer("Conv3d", 2, 3, (2, 3, 2), stride=(1, 2, 1), padding=1, on=volume),
+    layer("ConvTranspose3d", 2, 4, 2, stride=2, padding=(0, 1, 0), output_padding=1, groups=2, on=volume[0]),
+    layer("MaxPool3d", (2, 3, 2), 2, 1, ceil_mode=True, on=np.round(volume)),
+    layer("AvgPool3d", 3, 2, 1, count_include_pad=False, on=volume),
+    layer("AdaptiveAvgPool3d", (2, 3, None), on=volume),
+    layer("AdaptiveMaxPool1d", 4, on=signal),
+    layer("AdaptiveMaxPool2d", (3, 1), on=np.round(image)),
+    layer("AdaptiveMaxPool3d", (3, None, 2), on=volume[0]),
+]
+
+RESIZING = [
+    layer("Upsample", scale_factor=2, mode="bilinear", on=image),
+    layer("Upsample", 4, mode="linear", on=signal),
+    layer("UpsamplingNearest2d", scale_factor=(3, 0.6), on=image),
+    layer("UpsamplingBilinear2d", scale_factor=2, on=image),
+    layer("PixelShuffle", 2, on=image),
+    layer("PixelUnshuffle", 2, on=volume[..., :4, :]),
+]
+
 NORMALIZATION = [
     layer("LayerNorm", 4, on=sequence),
     layer("LayerNorm", (3, 4), eps=0.1, bias=False, on=sequence),
@@ -325,6 +346,8 @@ FAMILIES = {
     "dense": DENSE,
     "convolution": CONVOLUTION,
     "pooling": POOLING,
+    "volumes": VOLUMES,
+    "resizing": RESIZING,
     "normalization": NORMALIZATION,
     "recurrent": RECURRENT,
     "attention": ATTENTION,

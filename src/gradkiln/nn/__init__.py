@@ -24,7 +24,7 @@ from gradkiln.nn.attention import MultiheadAttention, TransformerEncoder, Transf
 from gradkiln.nn.basic import Dropout, Dropout2d, Embedding, Flatten, Identity, Linear, Unflatten
 from gradkiln.nn.cells import GRUCell, LSTMCell, RNNCell
 from gradkiln.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
-from gradkiln.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from gradkiln.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from gradkiln.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -40,9 +40,23 @@ from gradkiln.nn.losses import (
 )
 from gradkiln.nn.module import Module
 from gradkiln.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
-from gradkiln.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from gradkiln.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 from gradkiln.nn.recurrence import Recurrence
 from gradkiln.nn.recurrent import GRU, LSTM, RNN
+from gradkiln.nn.resizing import PixelShuffle, PixelUnshuffle, Upsample, UpsamplingBilinear2d, UpsamplingNearest2d
 from gradkiln.nn.stateless import functional_call
 from gradkiln.tensors.operands import Parameter
 

@@ -3,16 +3,23 @@
 
 from gradkiln.nn.pooling import AdaptiveAvgPool1d as AdaptiveAvgPool1d
 from gradkiln.nn.pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
+from gradkiln.nn.pooling import AdaptiveAvgPool3d as AdaptiveAvgPool3d
+from gradkiln.nn.pooling import AdaptiveMaxPool1d as AdaptiveMaxPool1d
+from gradkiln.nn.pooling import AdaptiveMaxPool2d as AdaptiveMaxPool2d
+from gradkiln.nn.pooling import AdaptiveMaxPool3d as AdaptiveMaxPool3d
 from gradkiln.nn.pooling import AvgPool1d as AvgPool1d
 from gradkiln.nn.pooling import AvgPool2d as AvgPool2d
+from gradkiln.nn.pooling import AvgPool3d as AvgPool3d
 from gradkiln.nn.losses import BCELoss as BCELoss
 from gradkiln.nn.losses import BCEWithLogitsLoss as BCEWithLogitsLoss
 from gradkiln.nn.normalization import BatchNorm1d as BatchNorm1d
 from gradkiln.nn.normalization import BatchNorm2d as BatchNorm2d
 from gradkiln.nn.convolution import Conv1d as Conv1d
 from gradkiln.nn.convolution import Conv2d as Conv2d
+from gradkiln.nn.convolution import Conv3d as Conv3d
 from gradkiln.nn.convolution import ConvTranspose1d as ConvTranspose1d
 from gradkiln.nn.convolution import ConvTranspose2d as ConvTranspose2d
+from gradkiln.nn.convolution import ConvTranspose3d as ConvTranspose3d
 from gradkiln.nn.losses import CrossEntropyLoss as CrossEntropyLoss
 from gradkiln.nn.basic import Dropout as Dropout
 from gradkiln.nn.basic import Dropout2d as Dropout2d
@@ -37,6 +44,7 @@ from gradkiln.nn.activations import LogSoftmax as LogSoftmax
 from gradkiln.nn.losses import MSELoss as MSELoss
 from gradkiln.nn.pooling import MaxPool1d as MaxPool1d
 from gradkiln.nn.pooling import MaxPool2d as MaxPool2d
+from gradkiln.nn.pooling import MaxPool3d as MaxPool3d
 from gradkiln.nn.module import Module as Module
 from gradkiln.nn.containers import ModuleDict as ModuleDict
 from gradkiln.nn.containers import ModuleList as ModuleList
@@ -45,6 +53,8 @@ from gradkiln.nn.losses import NLLLoss as NLLLoss
 from gradkiln.nn.activations import PReLU as PReLU
 from gradkiln.tensors.operands import Parameter as Parameter
 from gradkiln.nn.containers import ParameterList as ParameterList
+from gradkiln.nn.resizing import PixelShuffle as PixelShuffle
+from gradkiln.nn.resizing import PixelUnshuffle as PixelUnshuffle
 from gradkiln.nn.losses import ProbabilityCrossEntropyLoss as ProbabilityCrossEntropyLoss
 from gradkiln.nn.normalization import RMSNorm as RMSNorm
 from gradkiln.nn.recurrent import RNN as RNN
@@ -63,6 +73,9 @@ from gradkiln.nn.activations import Threshold as Threshold
 from gradkiln.nn.attention import TransformerEncoder as TransformerEncoder
 from gradkiln.nn.attention import TransformerEncoderLayer as TransformerEncoderLayer
 from gradkiln.nn.basic import Unflatten as Unflatten
+from gradkiln.nn.resizing import Upsample as Upsample
+from gradkiln.nn.resizing import UpsamplingBilinear2d as UpsamplingBilinear2d
+from gradkiln.nn.resizing import UpsamplingNearest2d as UpsamplingNearest2d
 from gradkiln.nn import functional as functional
 from gradkiln.nn.stateless import functional_call as functional_call
 from gradkiln.nn import init as init
@@ -71,16 +84,23 @@ from gradkiln.nn import utils as utils
 __all__ = [
     'AdaptiveAvgPool1d',
     'AdaptiveAvgPool2d',
+    'AdaptiveAvgPool3d',
+    'AdaptiveMaxPool1d',
+    'AdaptiveMaxPool2d',
+    'AdaptiveMaxPool3d',
     'AvgPool1d',
     'AvgPool2d',
+    'AvgPool3d',
     'BCELoss',
     'BCEWithLogitsLoss',
     'BatchNorm1d',
     'BatchNorm2d',
     'Conv1d',
     'Conv2d',
+    'Conv3d',
     'ConvTranspose1d',
     'ConvTranspose2d',
+    'ConvTranspose3d',
     'CrossEntropyLoss',
     'Dropout',
     'Dropout2d',
@@ -105,6 +125,7 @@ __all__ = [
     'MSELoss',
     'MaxPool1d',
     'MaxPool2d',
+    'MaxPool3d',
     'Module',
     'ModuleDict',
     'ModuleList',
@@ -113,6 +134,8 @@ __all__ = [
     'PReLU',
     'Parameter',
     'ParameterList',
+    'PixelShuffle',
+    'PixelUnshuffle',
     'ProbabilityCrossEntropyLoss',
     'RMSNorm',
     'RNN',
@@ -131,6 +154,9 @@ __all__ = [
     'TransformerEncoder',
     'TransformerEncoderLayer',
     'Unflatten',
+    'Upsample',
+    'UpsamplingBilinear2d',
+    'UpsamplingNearest2d',
     'functional',
     'functional_call',
     'init',

@@ -83,6 +83,12 @@ class Conv2d(_Convolution):
     _rank = 2
 
 
+class Conv3d(_Convolution):
+    """Convolution over the last three axes. `padding` is a width, three of them, "valid" or "same"."""
+
+    _rank = 3
+
+
 class _TransposedConvolution(_Kernel):
     def __init__(
         self,
@@ -139,3 +145,9 @@ class ConvTranspose2d(_TransposedConvolution):
     """The transpose of `Conv2d`, which a stride makes enlarge its input."""
 
     _rank = 2
+
+
+class ConvTranspose3d(_TransposedConvolution):
+    """The transpose of `Conv3d`, which a stride makes enlarge its input."""
+
+    _rank = 3

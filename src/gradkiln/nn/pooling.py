@@ -7,7 +7,7 @@ from typing import Any
 
 from gradkiln.nn.arguments import refuse
 from gradkiln.nn.functional.convolution import Sizes
-from gradkiln.nn.functional.pooling import adaptive_average_pool, average_pool, max_pool
+from gradkiln.nn.functional.pooling import adaptive_average_pool, adaptive_max_pool, average_pool, max_pool
 from gradkiln.nn.layer import Layer
 from gradkiln.tensors.tensor import Tensor
 
@@ -52,6 +52,12 @@ class MaxPool2d(_MaxPool):
     _rank = 2
 
 
+class MaxPool3d(_MaxPool):
+    """The maximum of each window over the last three axes."""
+
+    _rank = 3
+
+
 class _AveragePool(_Pool):
     def __init__(
         self,
@@ -92,6 +98,12 @@ class AvgPool2d(_AveragePool):
     _rank = 2
 
 
+class AvgPool3d(_AveragePool):
+    """The mean of each window over the last three axes."""
+
+    _rank = 3
+
+
 class _AdaptiveAveragePool(Layer):
     _rank: int
 
@@ -113,3 +125,39 @@ class AdaptiveAvgPool2d(_AdaptiveAveragePool):
     """Means over `output_size` bins that cover the last two axes."""
 
     _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAveragePool):
+    """Means over `output_size` bins that cover the last three axes."""
+
+    _rank = 3
+
+
+class _AdaptiveMaxPool(Layer):
+    _rank: int
+
+    def __init__(self, output_size: int | Sequence[int | None], return_indices: bool = False) -> None:
+        super().__init__()
+        refuse(type(self).__name__, "gk.max_with_index gives positions along an axis", return_indices=return_indices)
+        self.output_size = output_size
+
+    def forward(self, input: Any) -> Tensor:
+        return adaptive_max_pool(self._rank, input, self.output_size, return_indices=False)
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """Maxima over `output_size` bins that cover the last axis."""
+
+    _rank = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """Maxima over `output_size` bins that cover the last two axes."""
+
+    _rank = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """Maxima over `output_size` bins that cover the last three axes."""
+
+    _rank = 3

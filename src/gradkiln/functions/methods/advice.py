@@ -66,7 +66,6 @@ _TENSOR = {
     "register_hook": "call x.retain_grad() to read a gradient, or use gk.custom_vjp to change one",
 }
 _COMPOSE = "it is not built in; compose it from tensor operations"
-_RESIZE = "for whole factors use x.repeat_interleave(factor, dim) along each axis, or a transposed convolution"
 _ADVICE = {
     "gradkiln": _TOP_LEVEL,
     "Tensor": _TENSOR,
@@ -90,9 +89,7 @@ _ADVICE = {
         "cholesky_solve": "use cho_solve((factor, True), b) for a lower factor",
     },
     "gradkiln.nn": {
-        "Conv3d MaxPool3d AvgPool3d BatchNorm3d Bilinear SELU Mish GLU Transformer TransformerDecoder "
-        "TransformerDecoderLayer": _COMPOSE,
-        "Upsample": _RESIZE,
+        "BatchNorm3d Bilinear SELU Mish GLU Transformer TransformerDecoder TransformerDecoderLayer": _COMPOSE,
         "ReLU6 Hardtanh": "use x.clamp(low, high) in forward",
         "InstanceNorm1d InstanceNorm2d": "use nn.GroupNorm(channels, channels, affine=False)",
         "ZeroPad2d ReflectionPad2d": "use nn.functional.pad in forward",
@@ -101,8 +98,7 @@ _ADVICE = {
         "DataParallel parallel": "see gk.distributed",
     },
     "gradkiln.nn.functional": {
-        "conv3d max_pool3d avg_pool3d selu mish glu": _COMPOSE,
-        "interpolate": _RESIZE,
+        "selu mish glu": _COMPOSE,
         "relu6 hardtanh": "use x.clamp(low, high)",
         "instance_norm": "use group_norm(x, x.shape[1])",
         "cosine_similarity": "use gk.vecdot(normalize(a, dim=1), normalize(b, dim=1), axis=1)",

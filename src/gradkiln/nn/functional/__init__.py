@@ -21,7 +21,14 @@ from gradkiln.nn.functional.activations import (
 )
 from gradkiln.nn.functional.attention import scaled_dot_product_attention
 from gradkiln.nn.functional.classification import cross_entropy, nll_loss, probability_cross_entropy
-from gradkiln.nn.functional.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from gradkiln.nn.functional.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from gradkiln.nn.functional.dense import embedding, linear, one_hot
 from gradkiln.nn.functional.losses import (
     binary_cross_entropy,
@@ -39,11 +46,18 @@ from gradkiln.nn.functional.padding import pad
 from gradkiln.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
+    avg_pool3d,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
+from gradkiln.nn.functional.resizing import interpolate, pixel_shuffle, pixel_unshuffle
 from gradkiln.nn.functional.sequences import pool_over_time
 
 __all__ = public_names(globals())

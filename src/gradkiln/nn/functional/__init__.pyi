@@ -3,15 +3,22 @@
 
 from gradkiln.nn.functional.pooling import adaptive_avg_pool1d as adaptive_avg_pool1d
 from gradkiln.nn.functional.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
+from gradkiln.nn.functional.pooling import adaptive_avg_pool3d as adaptive_avg_pool3d
+from gradkiln.nn.functional.pooling import adaptive_max_pool1d as adaptive_max_pool1d
+from gradkiln.nn.functional.pooling import adaptive_max_pool2d as adaptive_max_pool2d
+from gradkiln.nn.functional.pooling import adaptive_max_pool3d as adaptive_max_pool3d
 from gradkiln.nn.functional.pooling import avg_pool1d as avg_pool1d
 from gradkiln.nn.functional.pooling import avg_pool2d as avg_pool2d
+from gradkiln.nn.functional.pooling import avg_pool3d as avg_pool3d
 from gradkiln.nn.functional.normalization import batch_norm as batch_norm
 from gradkiln.nn.functional.losses import binary_cross_entropy as binary_cross_entropy
 from gradkiln.nn.functional.losses import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
 from gradkiln.nn.functional.convolution import conv1d as conv1d
 from gradkiln.nn.functional.convolution import conv2d as conv2d
+from gradkiln.nn.functional.convolution import conv3d as conv3d
 from gradkiln.nn.functional.convolution import conv_transpose1d as conv_transpose1d
 from gradkiln.nn.functional.convolution import conv_transpose2d as conv_transpose2d
+from gradkiln.nn.functional.convolution import conv_transpose3d as conv_transpose3d
 from gradkiln.nn.functional.classification import cross_entropy as cross_entropy
 from gradkiln.nn.functional.noise import dropout as dropout
 from gradkiln.nn.functional.noise import dropout2d as dropout2d
@@ -20,6 +27,7 @@ from gradkiln.nn.functional.dense import embedding as embedding
 from gradkiln.nn.functional.activations import gelu as gelu
 from gradkiln.nn.functional.normalization import group_norm as group_norm
 from gradkiln.nn.functional.losses import huber_loss as huber_loss
+from gradkiln.nn.functional.resizing import interpolate as interpolate
 from gradkiln.nn.functional.losses import kl_div as kl_div
 from gradkiln.nn.functional.losses import l1_loss as l1_loss
 from gradkiln.nn.functional.normalization import layer_norm as layer_norm
@@ -29,11 +37,14 @@ from gradkiln.nn.functional.activations import log_softmax as log_softmax
 from gradkiln.nn.functional.activations import logsigmoid as logsigmoid
 from gradkiln.nn.functional.pooling import max_pool1d as max_pool1d
 from gradkiln.nn.functional.pooling import max_pool2d as max_pool2d
+from gradkiln.nn.functional.pooling import max_pool3d as max_pool3d
 from gradkiln.nn.functional.losses import mse_loss as mse_loss
 from gradkiln.nn.functional.classification import nll_loss as nll_loss
 from gradkiln.nn.functional.normalization import normalize as normalize
 from gradkiln.nn.functional.dense import one_hot as one_hot
 from gradkiln.nn.functional.padding import pad as pad
+from gradkiln.nn.functional.resizing import pixel_shuffle as pixel_shuffle
+from gradkiln.nn.functional.resizing import pixel_unshuffle as pixel_unshuffle
 from gradkiln.nn.functional.sequences import pool_over_time as pool_over_time
 from gradkiln.nn.functional.activations import prelu as prelu
 from gradkiln.nn.functional.classification import probability_cross_entropy as probability_cross_entropy
@@ -53,15 +64,22 @@ from gradkiln.nn.functional.activations import threshold as threshold
 __all__ = [
     'adaptive_avg_pool1d',
     'adaptive_avg_pool2d',
+    'adaptive_avg_pool3d',
+    'adaptive_max_pool1d',
+    'adaptive_max_pool2d',
+    'adaptive_max_pool3d',
     'avg_pool1d',
     'avg_pool2d',
+    'avg_pool3d',
     'batch_norm',
     'binary_cross_entropy',
     'binary_cross_entropy_with_logits',
     'conv1d',
     'conv2d',
+    'conv3d',
     'conv_transpose1d',
     'conv_transpose2d',
+    'conv_transpose3d',
     'cross_entropy',
     'dropout',
     'dropout2d',
@@ -70,6 +88,7 @@ __all__ = [
     'gelu',
     'group_norm',
     'huber_loss',
+    'interpolate',
     'kl_div',
     'l1_loss',
     'layer_norm',
@@ -79,11 +98,14 @@ __all__ = [
     'logsigmoid',
     'max_pool1d',
     'max_pool2d',
+    'max_pool3d',
     'mse_loss',
     'nll_loss',
     'normalize',
     'one_hot',
     'pad',
+    'pixel_shuffle',
+    'pixel_unshuffle',
     'pool_over_time',
     'prelu',
     'probability_cross_entropy',

@@ -21,7 +21,7 @@ Sizes = int | Sequence[int]
 def spatial_input(function: str, input: Any, rank: int) -> Node:
     x = node_of(function, input)
     if x.ndim - rank not in (1, 2):
-        axes = "length" if rank == 1 else "height, width"
+        axes = ("length", "height, width", "depth, height, width")[rank - 1]
         raise ValueError(f"{function}: got shape {x.shape}; pass (batch, channels, {axes}) or (channels, {axes})")
     return x
 
@@ -197,6 +197,19 @@ def conv2d(
     return convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate (batch, channels, depth, height, width) with a weight (out_channels, channels / groups, *sizes)."""
+    return convolve(3, input, weight, bias, stride, padding, dilation, groups)
+
+
 def conv_transpose1d(
     input: Any,
     weight: Any,
@@ -223,3 +236,17 @@ def conv_transpose2d(
 ) -> Tensor:
     """The transpose of `conv2d`, with a weight (channels, out_channels / groups, rows, columns)."""
     return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv3d`, with a weight (channels, out_channels / groups, planes, rows, columns)."""
+    return convolve_transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)

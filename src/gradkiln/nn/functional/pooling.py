@@ -112,8 +112,11 @@ def average_pool(
     return wrap(totals / beside(cast(counts, x.dtype), x))
 
 
-def _uneven_average(x: Node, axis: int, count: int) -> Node:
-    """Means over `count` bins that cover an axis. They differ in length and may overlap."""
+def _bins(x: Node, axis: int, count: int) -> tuple[Node, Node, Node]:
+    """`count` bins that cover an axis, which differ in length and may overlap.
+
+    Gives their elements, as (bins, the longest bin, *the other axes), a mask of those inside, and the lengths.
+    """
     bins, length = reshape(_positions(count), (count, 1)), size_value(x.shape[axis], int64)
     divisor = scalar(count, int64)
     starts, ends = floor_divide(bins * length, divisor), -floor_divide(-(bins + 1) * length, divisor)
@@ -121,30 +124,53 @@ def _uneven_average(x: Node, axis: int, count: int) -> Node:
     longest = x.shape[axis] // count + 2 if lengths.value is None else int(lengths.value.max())
     positions = starts + _positions(longest)
     rows = gather(move_axis(x, axis, 0), [minimum(positions, length - 1)])
-    inside = reshape(positions < ends, positions.shape + (1,) * (x.ndim - 1))
-    lengths = beside(cast(lengths, x.dtype), x)
-    means = reduce_sum(where(inside, rows, 0), (1,)) / along(lengths, 0, x.ndim)
-    return move_axis(means, 0, axis)
+    return rows, reshape(positions < ends, positions.shape + (1,) * (x.ndim - 1)), lengths
 
 
-def adaptive_average_pool(rank: int, input: Any, output_size: int | Sequence[int | None]) -> Tensor:
-    function = f"adaptive_avg_pool{rank}d"
-    source = x = spatial_input(function, wrap(float_input(function, input)), rank)
+def _divides(count: int, length: Any) -> bool:
+    return not has_dims(length) and length % count == 0
+
+
+def _adaptive_counts(function: str, x: Node, rank: int, output_size: int | Sequence[int | None]) -> dict[int, int]:
+    """The number of bins along each axis that is pooled."""
     if 0 in x.shape[-rank:]:
-        raise ValueError(f"{function}: got shape {x.shape}, which has nothing to average; pass a longer input")
+        raise ValueError(f"{function}: got shape {x.shape}, which has nothing to pool; pass a longer input")
     kept = []
     if isinstance(output_size, tuple | list) and len(output_size) == rank:
         kept = [axis for axis, size in enumerate(output_size, x.ndim - rank) if size is None]
         output_size = [1 if size is None else size for size in output_size]
     sizes = enumerate(per_axis(function, "output_size", output_size, rank), x.ndim - rank)
-    counts = {axis: count for axis, count in sizes if axis not in kept}
+    return {axis: count for axis, count in sizes if axis not in kept}
+
+
+def adaptive_average_pool(rank: int, input: Any, output_size: int | Sequence[int | None]) -> Tensor:
+    function = f"adaptive_avg_pool{rank}d"
+    source = x = spatial_input(function, wrap(float_input(function, input)), rank)
+    counts = _adaptive_counts(function, x, rank, output_size)
     whole = tuple(axis for axis, count in counts.items() if count == 1)
     x = reshape(mean_over(x, whole), kept_shape(x.shape, whole)) if whole else x
     for axis, count in counts.items():
-        if has_dims(x.shape[axis]) or x.shape[axis] % count != 0:
-            x = _uneven_average(x, axis, count)
+        if not _divides(count, x.shape[axis]):
+            rows, inside, lengths = _bins(x, axis, count)
+            means = reduce_sum(where(inside, rows, 0), (1,)) / along(beside(cast(lengths, x.dtype), x), 0, x.ndim)
+            x = move_axis(means, 0, axis)
         elif x.shape[axis] != count:
             x = mean_over(reshape(x, resized(x.shape, axis, count, x.shape[axis] // count)), (axis + 1,))
+    return derived(source, x)
+
+
+def adaptive_max_pool(rank: int, input: Any, output_size: int | Sequence[int | None], return_indices: bool) -> Tensor:
+    function = f"adaptive_max_pool{rank}d"
+    refuse(function, "gk.max_with_index gives positions along an axis", return_indices=return_indices)
+    source = x = spatial_input(function, input, rank)
+    # From the last axis backwards, so that of equal maxima the first in row-major order gets the gradient.
+    for axis, count in reversed(_adaptive_counts(function, x, rank, output_size).items()):
+        if count != 1 and not _divides(count, x.shape[axis]):
+            rows, inside, _ = _bins(x, axis, count)
+            x = move_axis(reduce_max(where(inside, rows, lowest(x.dtype)), (1,), first=True), 0, axis)
+        elif x.shape[axis] != count:
+            bins = reshape(x, resized(x.shape, axis, count, x.shape[axis] // count))
+            x = reduce_max(bins, (axis + 1,), first=True)
     return derived(source, x)
 
 
@@ -174,6 +200,19 @@ def max_pool2d(
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+def max_pool3d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """The maximum of each window of (batch, channels, depth, height, width). Of equal maxima the first counts."""
+    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
 def avg_pool1d(
     input: Any,
     kernel_size: Sizes,
@@ -199,6 +238,19 @@ def avg_pool2d(
     return average_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
+def avg_pool3d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of (batch, channels, depth, height, width)."""
+    return average_pool(3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
 def adaptive_avg_pool1d(input: Any, output_size: Sizes) -> Tensor:
     """Means over `output_size` bins that cover the last axis."""
     return adaptive_average_pool(1, input, output_size)
@@ -207,3 +259,23 @@ def adaptive_avg_pool1d(input: Any, output_size: Sizes) -> Tensor:
 def adaptive_avg_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Tensor:
     """Means over `output_size` bins that cover the last two axes. None keeps an axis as it is."""
     return adaptive_average_pool(2, input, output_size)
+
+
+def adaptive_avg_pool3d(input: Any, output_size: int | Sequence[int | None]) -> Tensor:
+    """Means over `output_size` bins that cover the last three axes. None keeps an axis as it is."""
+    return adaptive_average_pool(3, input, output_size)
+
+
+def adaptive_max_pool1d(input: Any, output_size: Sizes, return_indices: bool = False) -> Tensor:
+    """Maxima over `output_size` bins that cover the last axis."""
+    return adaptive_max_pool(1, input, output_size, return_indices)
+
+
+def adaptive_max_pool2d(input: Any, output_size: int | Sequence[int | None], return_indices: bool = False) -> Tensor:
+    """Maxima over `output_size` bins that cover the last two axes. None keeps an axis as it is."""
+    return adaptive_max_pool(2, input, output_size, return_indices)
+
+
+def adaptive_max_pool3d(input: Any, output_size: int | Sequence[int | None], return_indices: bool = False) -> Tensor:
+    """Maxima over `output_size` bins that cover the last three axes. None keeps an axis as it is."""
+    return adaptive_max_pool(3, input, output_size, return_indices)

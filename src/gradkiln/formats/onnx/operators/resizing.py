@@ -16,6 +16,7 @@ from gradkiln.formats.onnx.operators.table import choice, operator
 from gradkiln.formats.onnx.sizes import as_numbers
 from gradkiln.formats.onnx.values import UnsupportedError, fraction_of
 from gradkiln.functions import namespace as gk
+from gradkiln.nn.functional.resampling import filter_taps
 from gradkiln.tensors.tensor import Tensor
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -45,17 +46,6 @@ def _sources(mode: str, length: int, size: int, scale: float, start: float, end:
     }
     # Rounding error must not move a source that is a whole or half number to the next element.
     return modes[choice("coordinate_transformation_mode", mode, modes)].round(9)
-
-
-def _filter(sources: np.ndarray, cubic: float | None, stretch: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each source's neighbours and their weights: a triangle, or Keys' cubic with this coefficient."""
-    reach = math.ceil((1 if cubic is None else 2) * stretch)
-    neighbours = np.floor(sources).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-    distance = np.abs(neighbours - sources[:, None]) / stretch
-    if cubic is None:
-        return neighbours, np.maximum(1 - distance, 0)
-    near, far = np.polyval([cubic + 2, -cubic - 3, 0, 1], distance), cubic * np.polyval([1, -5, 8, -4], distance)
-    return neighbours, np.select([distance <= 1, distance < 2], [near, far])
 
 
 def _ratio(size: Any, length: Any) -> Fraction:
@@ -137,7 +127,7 @@ def resize(
             neighbours, weights = nearest.astype(np.int64)[:, None], np.ones((len(sources), 1), x.dtype)
         else:
             stretch = max(1 / float(scale), 1) if antialias else 1
-            neighbours, weights = _filter(sources, cubic_coeff_a if mode == "cubic" else None, stretch)
+            neighbours, weights = filter_taps(sources, cubic_coeff_a if mode == "cubic" else None, stretch)
             weights = weights * ((neighbours >= 0) & (neighbours < length)) if exclude_outside else weights
             weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype)
         if repeats:
