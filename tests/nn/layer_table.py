@@ -130,6 +130,22 @@ DENSE = [
     ),
 ]
 
+wide = np.random.default_rng(2).normal(size=(4, 6)) * 4
+ACTIVATIONS = [
+    *[layer(kind, on=wide) for kind in ("ReLU6", "Hardswish", "Mish", "SELU", "Softsign", "Tanhshrink", "GLU")],
+    # PyTorch's own gradient has 1/6 in float32, and no second derivative.
+    layer("Hardsigmoid", on=wide, reference=lambda module, x: (x.clamp(-3, 3) + 3) / 6),
+    layer("Hardtanh", -2.0, 0.5, on=wide),
+    layer("Hardshrink", 1.5, on=wide),
+    layer("Softshrink", on=wide),
+    layer("CELU", 0.5, on=wide),
+    layer("RReLU", on=wide, training=False),
+    layer("Softmin", 0, on=wide),
+    layer("Softmax2d", on=image),
+    layer("Dropout1d", 1.0, on=signal),
+    layer("Dropout3d", 1.0, on=image),
+]
+
 CONVOLUTION = [
     layer("Conv1d", 4, 3, 3, on=signal),
     layer("Conv1d", 4, 6, 2, stride=2, padding=3, dilation=2, groups=2, on=signal),
@@ -201,6 +217,14 @@ NORMALIZATION = [
     layer("BatchNorm2d", 4, momentum=0.3, on=image),
     layer("BatchNorm2d", 4, affine=False, on=image, training=False),
     layer("BatchNorm2d", 4, track_running_stats=False, on=image),
+]
+
+INSTANCES = [
+    layer("BatchNorm3d", 2, on=volume),
+    layer("InstanceNorm1d", 4, on=signal[0]),
+    layer("InstanceNorm1d", 4, momentum=None, track_running_stats=True, on=signal),
+    layer("InstanceNorm2d", 4, momentum=0.3, affine=True, track_running_stats=True, on=image),
+    layer("InstanceNorm3d", 2, affine=True, track_running_stats=True, on=volume, training=False),
 ]
 
 RECURRENT = [
@@ -298,6 +322,34 @@ ATTENTION = [
     ),
 ]
 
+source = np.random.default_rng(3).normal(size=(3, 2, 4))
+DECODERS = [
+    layer(
+        "TransformerDecoderLayer",
+        4,
+        2,
+        3,
+        0.0,
+        "gelu",
+        norm_first=True,
+        on=(sequence[:, 0], source[:, 0], future, future[:, :3]),
+    ),
+    layer(
+        "Transformer",
+        4,
+        2,
+        1,
+        1,
+        3,
+        0.0,
+        batch_first=True,
+        on=(sequence.swapaxes(0, 1), source, padding, future[:2, :2]),
+        call=lambda module, x, y, hidden, mask: module(
+            x, y, tgt_mask=mask, src_key_padding_mask=hidden, memory_key_padding_mask=hidden
+        ),
+    ),
+]
+
 
 def ours_or(kind, theirs, **keywords):
     """A loss that PyTorch lacks, and the one that stands in for it there."""
@@ -346,6 +398,9 @@ FAMILIES = {
     "dense": DENSE,
     "convolution": CONVOLUTION,
     "pooling": POOLING,
+    "activations": ACTIVATIONS,
+    "instances": INSTANCES,
+    "decoders": DECODERS,
     "volumes": VOLUMES,
     "resizing": RESIZING,
     "normalization": NORMALIZATION,

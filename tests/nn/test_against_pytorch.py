@@ -184,3 +184,15 @@ def test_second_derivatives(case):
     gradient = gk.grad(loss, argnums=(0, 1))
     module, inputs = gk.jvp(gradient, (side.module, moving), gradient(side.module, moving))[1]
     assert_close([2 * array(value) for value in [*module.parameters(), *inputs]], wanted, case.name, 1e-8)
+
+
+@pytest.mark.parametrize("name", ["relu6", "hardtanh", "hardsigmoid", "hardswish", "hardshrink", "softshrink", "selu"])
+def test_activations_at_their_corners(name):
+    def values_and_slopes(library):
+        x = library.tensor([-3, -1, -0.5, 0, 0.5, 1, 3, 6, 1e30, np.nan], requires_grad=True)
+        y = getattr(library.nn.functional, name)(x)
+        y.sum().backward()
+        return array(y), array(x.grad)[:-1]
+
+    for ours, theirs in zip(values_and_slopes(gk), values_and_slopes(torch)):
+        np.testing.assert_allclose(ours, theirs, 1e-6)

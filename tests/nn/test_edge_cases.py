@@ -11,6 +11,7 @@ import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
 from gradkiln.core.dim import Dim
+from gradkiln.nn import sharding
 from gradkiln.tensors import tree
 from gradkiln.transforms.tracing import trace
 
@@ -253,3 +254,30 @@ MISTAKES = [
 def test_a_mistake_gets_a_message(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_decoders_causal_flags_stand_for_masks():
+    model, x = nn.Transformer(4, 2, 1, 1, 3, 0.0), gk.random.normal(size=(3, 2, 4))
+    mask = model.generate_square_subsequent_mask(3)
+    flagged = model(x, x, src_is_causal=True, tgt_is_causal=True, memory_is_causal=True)
+    assert_allclose(flagged.detach(), model(x, x, mask, mask, mask).detach(), atol=1e-5)
+
+
+def test_instance_norm_keeps_the_statistics_of_all_ranks(monkeypatch):
+    class Ranks:
+        """Each call gets the sums over the calls so far."""
+
+        earlier = (0, 0, 0)
+
+        def add_up(self, parts, rows):
+            self.earlier = [part + before for part, before in zip(parts, self.earlier)]
+            return self.earlier
+
+    x = np.random.default_rng(0).normal(size=(3, 2, 5)).astype("float32")
+    whole, first, last = (nn.InstanceNorm1d(2, track_running_stats=True) for _ in range(3))
+    whole(x)
+    whole(x[:0])  # An empty batch changes nothing.
+    monkeypatch.setattr(sharding.job, "sharding", sharding.Sharding(Ranks(), None))
+    first(x[:1])
+    last(x[1:])
+    assert_allclose([last.running_mean, last.running_var], [whole.running_mean, whole.running_var], 1e-5)

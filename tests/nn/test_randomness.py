@@ -153,3 +153,23 @@ def test_a_normal_sample_is_differentiable_by_mean_and_deviation():
     assert abs(sample.numpy().mean() - 3) < 0.06 and abs(sample.numpy().std() - 2) < 0.06
     assert_array_equal(mean.grad, ONES)
     assert_allclose(std.grad, [((sample.numpy() - 3.0) / 2).sum(dtype=float)], 1e-4)
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(nn.Dropout1d, (20, 20, 8)), (nn.Dropout3d, (400, 2, 2, 2))])
+def test_channels_of_signals_and_volumes_drop_whole(layer, shape):
+    gk.random.seed(0)
+    channels = layer(0.5)(gk.ones(shape)).numpy().reshape(400, 8)
+    assert (channels == channels[:, :1]).all() and set(channels.flat) == {0, 2} and abs(channels.mean() - 1) < 0.2
+
+
+def test_rrelu_draws_a_slope_for_each_element():
+    gk.random.seed(0)
+    slopes = -nn.RReLU(0.1, 0.3)(-ONES).numpy()
+    assert_allclose([slopes.min(), slopes.mean(), slopes.max()], [0.1, 0.2, 0.3], atol=0.003)
+
+
+def test_a_transformers_layers_start_apart():
+    gk.random.seed(0)
+    first, second = (layer.linear1.weight.detach().numpy() for layer in nn.Transformer(32, 2, 1, 2, 64).decoder.layers)
+    assert (first != second).all()
+    assert_allclose(np.abs(first).max(), math.sqrt(6 / (32 + 64)), 0.01)

@@ -6,22 +6,44 @@
 from gradkiln.functions.methods.advice import missing_in, public_names
 from gradkiln.nn import functional, init, utils
 from gradkiln.nn.activations import (
+    CELU,
     ELU,
     GELU,
+    GLU,
+    SELU,
+    Hardshrink,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
     LeakyReLU,
     LogSigmoid,
     LogSoftmax,
+    Mish,
     PReLU,
     ReLU,
+    ReLU6,
+    RReLU,
     Sigmoid,
     SiLU,
     Softmax,
+    Softmax2d,
+    Softmin,
     Softplus,
+    Softshrink,
+    Softsign,
     Tanh,
+    Tanhshrink,
     Threshold,
 )
-from gradkiln.nn.attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
-from gradkiln.nn.basic import Dropout, Dropout2d, Embedding, Flatten, Identity, Linear, Unflatten
+from gradkiln.nn.attention import (
+    MultiheadAttention,
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
+from gradkiln.nn.basic import Dropout, Dropout1d, Dropout2d, Dropout3d, Embedding, Flatten, Identity, Linear, Unflatten
 from gradkiln.nn.cells import GRUCell, LSTMCell, RNNCell
 from gradkiln.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from gradkiln.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -39,7 +61,17 @@ from gradkiln.nn.losses import (
     SmoothL1Loss,
 )
 from gradkiln.nn.module import Module
-from gradkiln.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from gradkiln.nn.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
 from gradkiln.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,

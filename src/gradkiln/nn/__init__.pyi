@@ -14,6 +14,8 @@ from gradkiln.nn.losses import BCELoss as BCELoss
 from gradkiln.nn.losses import BCEWithLogitsLoss as BCEWithLogitsLoss
 from gradkiln.nn.normalization import BatchNorm1d as BatchNorm1d
 from gradkiln.nn.normalization import BatchNorm2d as BatchNorm2d
+from gradkiln.nn.normalization import BatchNorm3d as BatchNorm3d
+from gradkiln.nn.activations import CELU as CELU
 from gradkiln.nn.convolution import Conv1d as Conv1d
 from gradkiln.nn.convolution import Conv2d as Conv2d
 from gradkiln.nn.convolution import Conv3d as Conv3d
@@ -22,16 +24,26 @@ from gradkiln.nn.convolution import ConvTranspose2d as ConvTranspose2d
 from gradkiln.nn.convolution import ConvTranspose3d as ConvTranspose3d
 from gradkiln.nn.losses import CrossEntropyLoss as CrossEntropyLoss
 from gradkiln.nn.basic import Dropout as Dropout
+from gradkiln.nn.basic import Dropout1d as Dropout1d
 from gradkiln.nn.basic import Dropout2d as Dropout2d
+from gradkiln.nn.basic import Dropout3d as Dropout3d
 from gradkiln.nn.activations import ELU as ELU
 from gradkiln.nn.basic import Embedding as Embedding
 from gradkiln.nn.basic import Flatten as Flatten
 from gradkiln.nn.activations import GELU as GELU
+from gradkiln.nn.activations import GLU as GLU
 from gradkiln.nn.recurrent import GRU as GRU
 from gradkiln.nn.cells import GRUCell as GRUCell
 from gradkiln.nn.normalization import GroupNorm as GroupNorm
+from gradkiln.nn.activations import Hardshrink as Hardshrink
+from gradkiln.nn.activations import Hardsigmoid as Hardsigmoid
+from gradkiln.nn.activations import Hardswish as Hardswish
+from gradkiln.nn.activations import Hardtanh as Hardtanh
 from gradkiln.nn.losses import HuberLoss as HuberLoss
 from gradkiln.nn.basic import Identity as Identity
+from gradkiln.nn.normalization import InstanceNorm1d as InstanceNorm1d
+from gradkiln.nn.normalization import InstanceNorm2d as InstanceNorm2d
+from gradkiln.nn.normalization import InstanceNorm3d as InstanceNorm3d
 from gradkiln.nn.losses import KLDivLoss as KLDivLoss
 from gradkiln.nn.losses import L1Loss as L1Loss
 from gradkiln.nn.recurrent import LSTM as LSTM
@@ -45,6 +57,7 @@ from gradkiln.nn.losses import MSELoss as MSELoss
 from gradkiln.nn.pooling import MaxPool1d as MaxPool1d
 from gradkiln.nn.pooling import MaxPool2d as MaxPool2d
 from gradkiln.nn.pooling import MaxPool3d as MaxPool3d
+from gradkiln.nn.activations import Mish as Mish
 from gradkiln.nn.module import Module as Module
 from gradkiln.nn.containers import ModuleDict as ModuleDict
 from gradkiln.nn.containers import ModuleList as ModuleList
@@ -59,17 +72,28 @@ from gradkiln.nn.losses import ProbabilityCrossEntropyLoss as ProbabilityCrossEn
 from gradkiln.nn.normalization import RMSNorm as RMSNorm
 from gradkiln.nn.recurrent import RNN as RNN
 from gradkiln.nn.cells import RNNCell as RNNCell
+from gradkiln.nn.activations import RReLU as RReLU
 from gradkiln.nn.activations import ReLU as ReLU
+from gradkiln.nn.activations import ReLU6 as ReLU6
 from gradkiln.nn.recurrence import Recurrence as Recurrence
+from gradkiln.nn.activations import SELU as SELU
 from gradkiln.nn.containers import Sequential as Sequential
 from gradkiln.nn.activations import SiLU as SiLU
 from gradkiln.nn.activations import Sigmoid as Sigmoid
 from gradkiln.nn.losses import SignedBCELoss as SignedBCELoss
 from gradkiln.nn.losses import SmoothL1Loss as SmoothL1Loss
 from gradkiln.nn.activations import Softmax as Softmax
+from gradkiln.nn.activations import Softmax2d as Softmax2d
+from gradkiln.nn.activations import Softmin as Softmin
 from gradkiln.nn.activations import Softplus as Softplus
+from gradkiln.nn.activations import Softshrink as Softshrink
+from gradkiln.nn.activations import Softsign as Softsign
 from gradkiln.nn.activations import Tanh as Tanh
+from gradkiln.nn.activations import Tanhshrink as Tanhshrink
 from gradkiln.nn.activations import Threshold as Threshold
+from gradkiln.nn.attention import Transformer as Transformer
+from gradkiln.nn.attention import TransformerDecoder as TransformerDecoder
+from gradkiln.nn.attention import TransformerDecoderLayer as TransformerDecoderLayer
 from gradkiln.nn.attention import TransformerEncoder as TransformerEncoder
 from gradkiln.nn.attention import TransformerEncoderLayer as TransformerEncoderLayer
 from gradkiln.nn.basic import Unflatten as Unflatten
@@ -95,6 +119,8 @@ __all__ = [
     'BCEWithLogitsLoss',
     'BatchNorm1d',
     'BatchNorm2d',
+    'BatchNorm3d',
+    'CELU',
     'Conv1d',
     'Conv2d',
     'Conv3d',
@@ -103,16 +129,26 @@ __all__ = [
     'ConvTranspose3d',
     'CrossEntropyLoss',
     'Dropout',
+    'Dropout1d',
     'Dropout2d',
+    'Dropout3d',
     'ELU',
     'Embedding',
     'Flatten',
     'GELU',
+    'GLU',
     'GRU',
     'GRUCell',
     'GroupNorm',
+    'Hardshrink',
+    'Hardsigmoid',
+    'Hardswish',
+    'Hardtanh',
     'HuberLoss',
     'Identity',
+    'InstanceNorm1d',
+    'InstanceNorm2d',
+    'InstanceNorm3d',
     'KLDivLoss',
     'L1Loss',
     'LSTM',
@@ -126,6 +162,7 @@ __all__ = [
     'MaxPool1d',
     'MaxPool2d',
     'MaxPool3d',
+    'Mish',
     'Module',
     'ModuleDict',
     'ModuleList',
@@ -140,17 +177,28 @@ __all__ = [
     'RMSNorm',
     'RNN',
     'RNNCell',
+    'RReLU',
     'ReLU',
+    'ReLU6',
     'Recurrence',
+    'SELU',
     'Sequential',
     'SiLU',
     'Sigmoid',
     'SignedBCELoss',
     'SmoothL1Loss',
     'Softmax',
+    'Softmax2d',
+    'Softmin',
     'Softplus',
+    'Softshrink',
+    'Softsign',
     'Tanh',
+    'Tanhshrink',
     'Threshold',
+    'Transformer',
+    'TransformerDecoder',
+    'TransformerDecoderLayer',
     'TransformerEncoder',
     'TransformerEncoderLayer',
     'Unflatten',

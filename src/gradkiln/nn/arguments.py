@@ -15,6 +15,8 @@ from gradkiln.tensors.operands import node_of
 from gradkiln.tensors.tensor import Tensor, wrap
 from gradkiln.tensors.writing import mutate
 
+SPATIAL_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
 
 def float_type(function: str, dtype: Any) -> DType:
     dtype = default_float() if dtype is None else as_dtype(function, dtype)

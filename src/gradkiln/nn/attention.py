@@ -11,9 +11,10 @@ from gradkiln.core.basics import reshape
 from gradkiln.core.dtypes import is_bool
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
+from gradkiln.functions.creation import full, triu
 from gradkiln.functions.reductions import mean_over
 from gradkiln.nn import functional, init
-from gradkiln.nn.arguments import check_choice, refuse, whole_number
+from gradkiln.nn.arguments import check_choice, float_type, refuse, whole_number
 from gradkiln.nn.basic import Dropout, Linear
 from gradkiln.nn.containers import ModuleList
 from gradkiln.nn.functional.attention import attention_weights, mask_node
@@ -146,8 +147,8 @@ class MultiheadAttention(Layer):
         return output, wrap(mean_over(weights, (len(batch),)) if average_attn_weights else weights)
 
 
-class TransformerEncoderLayer(Module):
-    """Self-attention and a two-layer perceptron, each with a residual connection and layer normalisation."""
+class _TransformerLayer(Module):
+    _has_memory = False  # Whether it also attends to an encoder's output.
 
     def __init__(
         self,
@@ -166,31 +167,79 @@ class TransformerEncoderLayer(Module):
         super().__init__()
         shared = {"bias": bias, "device": device, "dtype": dtype}
         self.self_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **shared)
+        if self._has_memory:
+            self.multihead_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **shared)
         self.linear1 = Linear(d_model, dim_feedforward, **shared)
         self.dropout = Dropout(dropout)
         self.linear2 = Linear(dim_feedforward, d_model, **shared)
         self.norm_first = norm_first
         self.norm1 = LayerNorm(d_model, layer_norm_eps, **shared)
         self.norm2 = LayerNorm(d_model, layer_norm_eps, **shared)
+        if self._has_memory:
+            self.norm3 = LayerNorm(d_model, layer_norm_eps, **shared)
         self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
+        if self._has_memory:
+            self.dropout3 = Dropout(dropout)
         if isinstance(activation, str):
-            check_choice("TransformerEncoderLayer", "activation", activation, ("relu", "gelu"))
+            check_choice(type(self).__name__, "activation", activation, ("relu", "gelu"))
         self.activation = getattr(functional, activation) if isinstance(activation, str) else activation
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+    def _residual(self, x: Tensor, block: Callable[[Tensor], Tensor], dropout: Module, norm: Module) -> Tensor:
+        return x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
+
+
+def _attending(attention: Module, memory: Any, mask: Any, padding: Any, is_causal: bool) -> Callable[[Tensor], Tensor]:
+    """Attention to `memory`, or with None to the queries themselves."""
+
+    def attend(x: Tensor) -> Tensor:
+        keys = x if memory is None else memory
+        masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
+        return attention(x, keys, keys, need_weights=False, **masks)[0]
+
+    return attend
+
+
+class TransformerEncoderLayer(_TransformerLayer):
+    """Self-attention and a two-layer perceptron, each with a residual connection and layer normalisation."""
 
     def forward(
         self, src: Any, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
     ) -> Tensor:
-        def attend(x: Tensor) -> Tensor:
-            masks = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask, "is_causal": is_causal}
-            return self.dropout1(self.self_attn(x, x, x, need_weights=False, **masks)[0])
+        attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        x = self._residual(as_tensor("TransformerEncoderLayer", src), attend, self.dropout1, self.norm1)
+        return self._residual(x, self._feed_forward, self.dropout2, self.norm2)
 
-        def feed_forward(x: Tensor) -> Tensor:
-            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
-        x = as_tensor("TransformerEncoderLayer", src)
-        for block, norm in ((attend, self.norm1), (feed_forward, self.norm2)):
-            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
-        return x
+class TransformerDecoderLayer(_TransformerLayer):
+    """A `TransformerEncoderLayer` that, before its perceptron, also attends to an encoder's output, `memory`."""
+
+    _has_memory = True
+
+    def forward(
+        self,
+        tgt: Any,
+        memory: Any,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        x, memory = as_tensor("TransformerDecoderLayer", tgt), as_tensor("TransformerDecoderLayer", memory)
+        attend = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        recall = _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+        x = self._residual(x, attend, self.dropout1, self.norm1)
+        x = self._residual(x, recall, self.dropout2, self.norm2)
+        return self._residual(x, self._feed_forward, self.dropout3, self.norm3)
+
+
+def _copies(function: str, layer: Module, count: int) -> ModuleList:
+    with eagerly():
+        return ModuleList(copy.deepcopy(layer) for _ in range(whole_number(function, "num_layers", count)))
 
 
 class TransformerEncoder(Module):
@@ -198,10 +247,8 @@ class TransformerEncoder(Module):
 
     def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__()
-        self.num_layers = whole_number("TransformerEncoder", "num_layers", num_layers)
-        with eagerly():
-            self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
-        self.norm = norm
+        self.layers = _copies("TransformerEncoder", encoder_layer, num_layers)
+        self.num_layers, self.norm = len(self.layers), norm
 
     def forward(
         self, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None
@@ -209,3 +256,108 @@ class TransformerEncoder(Module):
         for layer in self.layers:
             src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
         return src if self.norm is None else self.norm(src)
+
+
+class TransformerDecoder(Module):
+    """`num_layers` copies of `decoder_layer`, and then `norm` if it is given."""
+
+    def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        super().__init__()
+        self.layers = _copies("TransformerDecoder", decoder_layer, num_layers)
+        self.num_layers, self.norm = len(self.layers), norm
+
+    def forward(
+        self,
+        tgt: Any,
+        memory: Any,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        for layer in self.layers:
+            tgt = layer(
+                tgt,
+                memory,
+                tgt_mask=tgt_mask,
+                memory_mask=memory_mask,
+                tgt_key_padding_mask=tgt_key_padding_mask,
+                memory_key_padding_mask=memory_key_padding_mask,
+                tgt_is_causal=bool(tgt_is_causal),
+                memory_is_causal=memory_is_causal,
+            )
+        return tgt if self.norm is None else self.norm(tgt)
+
+
+class Transformer(Layer):
+    """An encoder and a decoder (Vaswani and others, 2017), without embeddings. All matrices start as Xavier's."""
+
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        shared = bias, device, dtype
+        settings = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first
+
+        def stack(kind: Callable[..., Module], layer: type[_TransformerLayer], count: int) -> Module:
+            return kind(layer(*settings, *shared), count, LayerNorm(d_model, layer_norm_eps, True, *shared))
+
+        if custom_encoder is None:
+            custom_encoder = stack(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
+        if custom_decoder is None:
+            custom_decoder = stack(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
+        self.encoder, self.decoder = custom_encoder, custom_decoder
+        self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        self._initialize()
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                init.xavier_uniform_(parameter)
+
+    def forward(
+        self,
+        src: Any,
+        tgt: Any,
+        src_mask: Any = None,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        src_key_padding_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        return self.decoder(
+            tgt,
+            self.encoder(src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal),
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
+
+    @staticmethod
+    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
+        """The float mask that hides later positions: -inf above the diagonal, and 0 elsewhere."""
+        return triu(full((sz, sz), -math.inf, dtype=float_type("Transformer", dtype), device=device), k=1)

@@ -105,11 +105,25 @@ class Dropout(Layer):
         return functional.dropout(input, self._p, self.training, self.inplace)
 
 
+class Dropout1d(Dropout):
+    """`Dropout` of whole channels of an input (batch, channels, length)."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.dropout1d(input, self._p, self.training, self.inplace)
+
+
 class Dropout2d(Dropout):
     """`Dropout` of whole channels of an input (batch, channels, height, width)."""
 
     def forward(self, input: Any) -> Tensor:
         return functional.dropout2d(input, self._p, self.training, self.inplace)
+
+
+class Dropout3d(Dropout):
+    """`Dropout` of whole channels of an input (batch, channels, depth, height, width)."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.dropout3d(input, self._p, self.training, self.inplace)
 
 
 class Identity(Layer):

@@ -15,6 +15,7 @@ from gradkiln.core.node import stop_gradient
 from gradkiln.functions.interchange import type_and_device
 from gradkiln.functions.methods.advice import explain_missing
 from gradkiln.nn.arguments import float_type
+from gradkiln.nn.hooks import Hook, RemovableHandle, call_with_hooks, register
 from gradkiln.nn.loading import IncompatibleKeys, load_state
 from gradkiln.nn.summary import summarize
 from gradkiln.tensors import tree
@@ -37,6 +38,7 @@ class Module(Stateful):
     # These are replaced and never changed in place, so that a compiled function sees the change.
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: tuple[str, ...] = ()
+    _module_hooks: tuple[Hook, ...] = ()
     # In a copy made for a transform: the attributes that take a parameter's place, each with a token of identity.
     _stand_ins: tuple[tuple[str, object], ...] = ()
     # In a copy made during a trace: the module that it was copied from, and the attributes as they were found there.
@@ -50,6 +52,8 @@ class Module(Stateful):
         tree.register(cls, _split, _join)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if self._module_hooks:
+            return call_with_hooks(self, arguments, keywords)
         return self.forward(*arguments, **keywords)
 
     if TYPE_CHECKING:
@@ -114,6 +118,35 @@ class Module(Stateful):
                 "one, each made by calling its class, as in nn.ReLU()"
             )
         setattr(self, name, module)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before `forward`. It may return other arguments.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and returns None or both.
+        """
+        return register(self, Hook("before forward", hook, bool(with_kwargs)), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return another output.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`. With `always_call` it runs after an error too.
+        """
+        return register(self, Hook("after forward", hook, bool(with_kwargs), always_call), prepend)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_output)` with the gradients of the results. It may return a tuple of others."""
+        return register(self, Hook("before backward", hook), prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)` once the positional arguments have their gradients.
+
+        It may return a tuple to take the place of `grad_input`.
+        """
+        return register(self, Hook("after backward", hook), prepend)
 
     def _own_parameters(self) -> list[Entry]:
         tokens = dict(self._stand_ins)

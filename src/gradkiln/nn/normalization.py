@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gradkiln.core.basics import cast
+from gradkiln.core.basics import cast, reshape
 from gradkiln.core.devices import as_device
 from gradkiln.core.dtypes import float64
 from gradkiln.core.shapes import as_shape
 from gradkiln.nn import functional, init
 from gradkiln.nn.arguments import float_type, whole_number
+from gradkiln.nn.functional.convolution import spatial_input
 from gradkiln.nn.functional.normalization import normalize_batch
 from gradkiln.nn.layer import Layer, OptionalParameter
 from gradkiln.tensors.operands import as_tensor, eagerly, node_of
@@ -99,9 +100,7 @@ class GroupNorm(_Normalization):
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class _BatchNorm(_Normalization):
-    _layouts: ClassVar[dict[int, str]]
-
+class _WithStatistics(_Normalization):
     def __init__(
         self,
         num_features: int,
@@ -136,6 +135,10 @@ class _BatchNorm(_Normalization):
         self.reset_running_stats()
         super().reset_parameters()
 
+
+class _BatchNorm(_WithStatistics):
+    _layouts: ClassVar[dict[int, str]]
+
     def forward(self, input: Any) -> Tensor:
         name = type(self).__name__
         x = node_of(name, input)
@@ -165,3 +168,56 @@ class BatchNorm2d(_BatchNorm):
     """Normalise each channel over the batch and the image. Evaluation uses running averages."""
 
     _layouts: ClassVar = {4: "(batch, {0}, height, width)"}
+
+
+class BatchNorm3d(_BatchNorm):
+    """Normalise each channel over the batch and the volume. Evaluation uses running averages."""
+
+    _layouts: ClassVar = {5: "(batch, {0}, depth, height, width)"}
+
+
+class _InstanceNorm(_WithStatistics):
+    _rank: int
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def forward(self, input: Any) -> Tensor:
+        name = type(self).__name__
+        x = spatial_input(name, input, self._rank)
+        batch = reshape(x, (1, *x.shape)) if x.ndim == self._rank + 1 else x
+        if (self.affine or self.track_running_stats) and batch.shape[1] != self.num_features:
+            raise ValueError(f"{name}: got shape {x.shape}; pass {self.num_features} channels before the spatial axes")
+        # As in PyTorch, batches are not counted, and a momentum of None holds the statistics still.
+        settings = self.training or not self.track_running_stats, 0.0 if self.momentum is None else self.momentum
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return wrap(reshape(read(functional.instance_norm(wrap(batch), *tensors, *settings, self.eps)), x.shape))
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalise each channel of each example over the last axis."""
+
+    _rank = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalise each channel of each example over the last two axes."""
+
+    _rank = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalise each channel of each example over the last three axes."""
+
+    _rank = 3

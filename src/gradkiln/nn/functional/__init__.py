@@ -5,18 +5,32 @@
 
 from gradkiln.functions.methods.advice import missing_in, public_names
 from gradkiln.nn.functional.activations import (
+    celu,
     elu,
     gelu,
+    glu,
+    hardshrink,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
     leaky_relu,
     log_softmax,
     logsigmoid,
+    mish,
     prelu,
     relu,
+    relu6,
+    rrelu,
+    selu,
     sigmoid,
     silu,
     softmax,
+    softmin,
     softplus,
+    softshrink,
+    softsign,
     tanh,
+    tanhshrink,
     threshold,
 )
 from gradkiln.nn.functional.attention import scaled_dot_product_attention
@@ -40,8 +54,8 @@ from gradkiln.nn.functional.losses import (
     signed_binary_cross_entropy,
     smooth_l1_loss,
 )
-from gradkiln.nn.functional.noise import dropout, dropout2d, sample_normal
-from gradkiln.nn.functional.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
+from gradkiln.nn.functional.noise import dropout, dropout1d, dropout2d, dropout3d, sample_normal
+from gradkiln.nn.functional.normalization import batch_norm, group_norm, instance_norm, layer_norm, normalize, rms_norm
 from gradkiln.nn.functional.padding import pad
 from gradkiln.nn.functional.pooling import (
     adaptive_avg_pool1d,

@@ -8,7 +8,7 @@ from typing import Any
 from gradkiln.core.basics import reshape
 from gradkiln.core.dim import is_negative
 from gradkiln.core.node import Node
-from gradkiln.nn.arguments import along, check_choice, per_axis, weight_for, whole_number
+from gradkiln.nn.arguments import SPATIAL_AXES, along, check_choice, per_axis, weight_for, whole_number
 from gradkiln.nn.functional.padding import Widths, padded
 from gradkiln.primitives.arrays.contraction import contract
 from gradkiln.primitives.arrays.windows import Window, overlap_add, take_windows
@@ -21,7 +21,7 @@ Sizes = int | Sequence[int]
 def spatial_input(function: str, input: Any, rank: int) -> Node:
     x = node_of(function, input)
     if x.ndim - rank not in (1, 2):
-        axes = ("length", "height, width", "depth, height, width")[rank - 1]
+        axes = SPATIAL_AXES[rank]
         raise ValueError(f"{function}: got shape {x.shape}; pass (batch, channels, {axes}) or (channels, {axes})")
     return x
 

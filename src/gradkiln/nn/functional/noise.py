@@ -12,7 +12,7 @@ from gradkiln.core.dtypes import float64
 from gradkiln.core.node import Node, RunTimeValue
 from gradkiln.core.shapes import Shape, broadcast_shapes
 from gradkiln.functions import random
-from gradkiln.nn.arguments import check_fraction, deliver, float_input, require_within
+from gradkiln.nn.arguments import SPATIAL_AXES, check_fraction, deliver, float_input, require_within
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.tensors.operands import Scalar, as_tensor, node_of, promoted
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -67,15 +67,33 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = F
     return deliver("dropout", input, drop(float_input("dropout", input), p, True), inplace)
 
 
+def _drop_channels(rank: int, input: Any, p: float, training: bool, inplace: bool) -> Tensor:
+    function = f"dropout{rank}d"
+    check_fraction(function, "p", p)
+    x = float_input(function, input)
+    # Given three axes, PyTorch's dropout2d takes the first for a batch, and warns that this will change.
+    if x.ndim - rank not in ((2,) if rank == 2 else (1, 2)):
+        raise ValueError(
+            f"{function}: got shape {x.shape}; pass (batch, channels, {SPATIAL_AXES[rank]}), or use dropout"
+        )
+    if not drops(p, training):
+        return as_tensor(function, input)
+    return deliver(function, input, apply_mask(x, *keep_mask(x.shape[:-rank] + (1,) * rank, p)), inplace)
+
+
+def dropout1d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of an input (batch, channels, length)."""
+    return _drop_channels(1, input, p, training, inplace)
+
+
 def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of an input (batch, channels, height, width)."""
-    check_fraction("dropout2d", "p", p)
-    x = float_input("dropout2d", input)
-    if x.ndim != 4:
-        raise ValueError(f"dropout2d: got shape {x.shape}; pass (batch, channels, height, width), or use dropout")
-    if not drops(p, training):
-        return as_tensor("dropout2d", input)
-    return deliver("dropout2d", input, apply_mask(x, *keep_mask((*x.shape[:2], 1, 1), p)), inplace)
+    return _drop_channels(2, input, p, training, inplace)
+
+
+def dropout3d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of an input (batch, channels, depth, height, width)."""
+    return _drop_channels(3, input, p, training, inplace)
 
 
 def sample_normal(mean: Any, std: Any, generator: Any = None) -> Tensor:

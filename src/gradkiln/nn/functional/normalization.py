@@ -169,6 +169,47 @@ def normalize_batch(
     return wrap(result)
 
 
+def instance_norm(
+    input: Any,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Bring each channel (axis 1) of each example to mean 0 and variance 1; then scale and shift each channel.
+
+    Running statistics move towards the batch's mean of those. Without `use_input_stats` they are used instead.
+    """
+    x = _with_channels("instance_norm", input)
+    channels, axes = x.shape[1:2], tuple(range(2, x.ndim))
+    given = {"running_mean": running_mean, "running_var": running_var}
+    running = [weight_for("instance_norm", name, kept, x, channels) for name, kept in given.items() if kept is not None]
+    if len(running) != 2 and (running or not use_input_stats):
+        raise ValueError("instance_norm: give both running_mean and running_var, or with use_input_stats=True neither")
+    if not use_input_stats:
+        return batch_norm(wrap(x), running_mean, running_var, weight, bias, eps=eps)
+    if is_negative((count := math.prod(x.shape[2:])) - 2):
+        raise ValueError(f"instance_norm: got shape {x.shape}; each channel of an example needs more than one value")
+    centred, mean, variance = _moments(x, axes)
+    result = _affine("instance_norm", _scaled("instance_norm", centred, variance, eps), weight, bias, channels, 1)
+    if running:
+        if not isinstance(running_mean, Tensor) or not isinstance(running_var, Tensor):
+            raise TypeError("instance_norm: running_mean and running_var are updated in place; pass tensors")
+        collectives = sharding.for_statistics([result])
+        with no_grad():
+            rate, size = node_of("instance_norm", momentum, x.dtype), size_value(count, x.dtype)
+            sums = [stop_gradient(reduce_sum(each, (0, *axes))) for each in (mean, variance * (size / (size - 1)))]
+            sums.append(size_value(x.shape[0], x.dtype))
+            *totals, examples = sums if collectives is None else collectives.add_up(sums, x.shape[0])
+            for kept, old, total in zip((running_mean, running_var), running, totals):
+                moved = where(examples > 0, old * (1 - rate) + total / examples * rate, old)
+                mutate("instance_norm", kept, stop_gradient(moved))
+    return wrap(result)
+
+
 def normalize(input: Any, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Divide by the `p`-norm along `dim`, or by `eps` where that is larger."""
     x = float_input("normalize", input)
