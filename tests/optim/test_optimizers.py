@@ -21,6 +21,13 @@ CASES = [
     ("AdamW", {"lr": 0.1, "weight_decay": 0.2, "betas": (0.0, 0.9)}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.8, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.5, "centered": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5, "maximize": True}),
+    ("Adadelta", {}),
+    ("Adadelta", {"rho": 0.5, "eps": 1e-2, "weight_decay": 0.1, "maximize": True}),
+    ("RAdam", {"weight_decay": 0.1}),
+    ("RAdam", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {"betas": (0.9, 0.6), "maximize": True}),
 ]
 START = [np.random.default_rng(0).normal(size=shape) for shape in [(3, 2), (), (2,)]]
 
@@ -286,3 +293,67 @@ def test_clipping_a_gradient_that_is_not_finite():
         clip_grad_norm_(weight, 1.0, error_if_nonfinite=True)
     clip_grad_value_(weight, 2)
     assert weight.grad.tolist() == [2, -2]
+
+
+def test_adagrad_starts_again_from_its_first_sum():
+    weight, optimizer, step = unit_slope(optim.Adagrad, lr=1.0, initial_accumulator_value=3, eps=0)
+    for _ in range(2):
+        step()
+        optimizer.state.clear()
+    assert weight.item() == -1
+
+
+class Cycled(Problem):
+    def __init__(self, library, name, settings):
+        super().__init__(library, name, settings)
+        low = [0.0, 0.5]  # The first group has no momentum on the third step.
+        self.schedule = library.optim.lr_scheduler.OneCycleLR(self.optimizer, [0.02, 0.01], 10, base_momentum=low)
+
+
+CYCLED = [("SGD", {"dampening": 0.3}), ("SGD", {"momentum": 0.5, "nesterov": True})]
+CYCLED += [(name, {}) for name in ("AdamW", "RMSprop", "RAdam")]
+
+
+@pytest.mark.parametrize("place", ["eager", "outside", "inside"])
+def test_one_cycle_moves_the_momentum_without_a_new_trace(place):
+    ours, theirs = ([Cycled(library, *case) for case in CYCLED] for library in (gk, torch))
+
+    def step():
+        for problem in ours:
+            problem.step()
+            if place == "inside":
+                problem.schedule.step()
+
+    compiled = gk.jit(step)
+    for number in range(10):
+        (step if place == "eager" else compiled)()
+        for own, other in zip(ours, theirs):
+            if place != "inside":
+                own.schedule.step()
+            other.step()
+            other.schedule.step()
+            np.testing.assert_allclose(own.values(), other.values(), rtol=1e-11)
+            for group, wanted in zip(*(each.optimizer.state_dict()["param_groups"] for each in (own, other))):
+                assert group == {key: pytest.approx(value) for key, value in wanted.items()}
+        if number == 1:
+            traces = compiled.trace_count
+    assert compiled.trace_count == traces <= 2 and compiled.compile_count <= 1
+    before = ours[0].values()
+    with pytest.raises(ValueError, match="total_steps=10"):
+        compiled() if place == "inside" else ours[0].schedule.step()
+    assert ours[0].schedule.last_epoch == 10 and (ours[0].values() == before).all()
+
+
+@pytest.mark.parametrize(("name", "settings"), CYCLED)
+def test_one_cycle_resumes(name, settings):
+    first, resumed = Cycled(gk, name, settings), Cycled(gk, name, settings)
+    for number in range(6):
+        if number == 4:
+            resumed.schedule.load_state_dict(first.schedule.state_dict())
+            resumed.optimizer.load_state_dict(first.optimizer.state_dict())
+            for parameter, source in zip(resumed.parameters, first.parameters):
+                parameter.data = source.detach().clone()
+        for problem in (first, resumed) if number >= 4 else (first,):
+            problem.step()
+            problem.schedule.step()
+    assert resumed.values().tolist() == first.values().tolist()

@@ -31,6 +31,11 @@ SCHEDULES = {
     "chained": lambda s, o: s.ChainedScheduler([s.ConstantLR(o, 0.5, 3), s.ExponentialLR(o, 0.9)]),
     "plateau": lambda s, o: s.ReduceLROnPlateau(o, factor=0.5, patience=1, cooldown=1, min_lr=[0.03, 0]),
     "plateau_max": lambda s, o: s.ReduceLROnPlateau(o, "max", patience=0, threshold=0.5, threshold_mode="abs"),
+    "one_cycle": lambda s, o: s.OneCycleLR(o, [0.5, 1.0], epochs=3, steps_per_epoch=5),
+    "three_phases": lambda s, o: s.OneCycleLR(
+        o, 1.0, 15, anneal_strategy="linear", cycle_momentum=False, three_phase=True, final_div_factor=10
+    ),
+    "two_cycles": lambda s, o: s.SequentialLR(o, [s.OneCycleLR(o, 1.0, 6), s.OneCycleLR(o, 1.0, 10)], [6]),
     "subclass": halving,
 }
 METRICS = [5, 4, 4, 4.5, 3.9999, 6, 6.2, 3, float("nan"), 3, 3, 3, 3, 7]
@@ -102,6 +107,10 @@ def test_a_schedule_outside_does_not_recompile_the_step():
         (lambda s, o: s.StepLR(o, 0), "step_size=0"),
         (lambda s, o: s.StepLR("adam", 1), "pass an optimiser"),
         (lambda s, o: s.StepLR(o, 1, last_epoch=3), "load_state_dict"),
+        (lambda s, o: s.OneCycleLR(o, 1.0, epochs=3), "steps_per_epoch"),
+        (lambda s, o: s.OneCycleLR(o, [1.0, 2.0], 5), "list of 1"),
+        (lambda s, o: s.OneCycleLR(o, 1.0, 5, last_epoch=2), "last_epoch=2"),
+        (lambda s, o: s.OneCycleLR(gk.optim.Adagrad(o.param_groups[0]["params"]), 1.0, 5), "cycle_momentum"),
         (lambda s, o: s.LinearLR(o, 0), "start_factor=0"),
         (lambda s, o: s.ReduceLROnPlateau(o, "least"), "mode='least'"),
         (lambda s, o: s.ReduceLROnPlateau(o).step(gk.ones(3)), "one number"),

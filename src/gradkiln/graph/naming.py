@@ -100,8 +100,12 @@ class StateNames:
 
     def _add_optimizer(self, name: str, optimizer: Optimizer) -> None:
         for number, group in enumerate(optimizer.param_groups):
-            self._names[id(group.rate)] = f"{name}.lr{number if len(optimizer.param_groups) > 1 else ''}"
+            suffix = number if len(optimizer.param_groups) > 1 else ""
+            self._names[id(group.rate)] = f"{name}.lr{suffix}"
             self.settings.add(group.rate)
+            if group.cycled_momentum is not None:
+                self._names[id(group.cycled_momentum)] = f"{name}.momentum{suffix}"
+                self.settings.add(group.cycled_momentum)
         for parameter, state in optimizer.state.items():
             for key, value in state.items():
                 self._names.setdefault(id(value), _dotted(name, [self.of(parameter), key]))

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from gradkiln.functions.methods.advice import missing_in
 from gradkiln.optim import lr_scheduler
-from gradkiln.optim.algorithms import SGD, Adam, AdamW, RMSprop
+from gradkiln.optim.algorithms import SGD, Adadelta, Adagrad, Adam, AdamW, RAdam, RMSprop
 from gradkiln.optim.optimizer import Optimizer
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RAdam", "RMSprop", "lr_scheduler"]
 
 
 if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""SGD, Adam, AdamW and RMSprop. Each update is elementwise, so a compiled step can fuse it into one kernel."""
+"""The optimisers. Each update is elementwise, so a compiled step can fuse it into one kernel."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.basics import cast, where, zeros
-from gradkiln.core.dtypes import float32, float64
+from gradkiln.core.basics import cast, full, where, zeros
+from gradkiln.core.dtypes import DType, float32, float64
 from gradkiln.core.formula import formula
 from gradkiln.core.node import Node, scalar
 from gradkiln.optim.groups import ParamGroup
@@ -22,6 +22,7 @@ from gradkiln.tensors.writing import assign
 
 _SMALLEST_NORMAL = {dtype: scalar(np.finfo(dtype).smallest_normal, dtype) for dtype in (float32, float64)}
 _ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_FEWEST_SAMPLES = 5  # RAdam uses the variance only when it rests on more than this.
 
 
 def _count_step(state: State) -> Number:
@@ -54,7 +55,7 @@ def _keep(state: State, name: str, moment: Node, *, signed: bool = True) -> Node
     return moment
 
 
-def _average(state: State, name: str, sample: Node, decay: float, *, signed: bool = True) -> Node:
+def _average(state: State, name: str, sample: Node, decay: Number, *, signed: bool = True) -> Node:
     kept, added = as_node(decay, sample.dtype), as_node(1 - decay, sample.dtype)
     return _keep(state, name, _moment(state, name, sample) * kept + sample * added, signed=signed)
 
@@ -62,6 +63,25 @@ def _average(state: State, name: str, sample: Node, decay: float, *, signed: boo
 def _slope(value: Node, gradient: Tensor, group: ParamGroup, weight_decay: float) -> Node:
     slope = -read(gradient) if group["maximize"] else read(gradient)
     return slope + value * weight_decay if weight_decay else slope
+
+
+def _betas(group: ParamGroup) -> tuple[Number, float]:
+    first, second = group["betas"]
+    return first if group.cycled_momentum is None else number_in(group.cycled_momentum), second
+
+
+def _momentum(group: ParamGroup, dtype: DType) -> Number | None:
+    """None if there is none. One that a schedule cycles is a node, as it may be zero on some steps alone."""
+    return group["momentum"] or None if group.cycled_momentum is None else cast(read(group.cycled_momentum), dtype)
+
+
+def _pushed(state: State, push: Node, momentum: Number) -> Node:
+    """The momentum buffer after this push. A step without momentum leaves the stored one as it is."""
+    before = _moment(state, "momentum_buffer", push)
+    if not isinstance(momentum, Node):
+        return _keep(state, "momentum_buffer", before * momentum + push)
+    after = _keep(state, "momentum_buffer", where(momentum > 0, before * momentum + push, before))
+    return where(momentum > 0, after, push)
 
 
 class SGD(Optimizer):
@@ -96,11 +116,12 @@ class SGD(Optimizer):
     def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
         value = read(parameter)
         direction = slope = _slope(value, gradient, group, group["weight_decay"])
-        if momentum := group["momentum"]:
+        if (momentum := _momentum(group, value.dtype)) is not None:
             step, push = _count_step(state), slope
-            if dampening := group["dampening"]:  # The first gradient is not dampened.
-                push = slope * where(as_node(step) <= 1, scalar(1, value.dtype), 1 - dampening)
-            direction = _keep(state, "momentum_buffer", _moment(state, "momentum_buffer", value) * momentum + push)
+            if dampening := group["dampening"]:  # The first gradient is not dampened, nor one without momentum.
+                is_whole = (as_node(step) <= 1) | (as_node(momentum) <= 0)
+                push = slope * where(is_whole, scalar(1, value.dtype), 1 - dampening)
+            direction = _pushed(state, push, momentum)
             if group["nesterov"]:
                 direction = slope + direction * momentum
         assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))
@@ -148,7 +169,7 @@ class Adam(Optimizer):
         if decay and group["decoupled_weight_decay"]:
             value, decay = value * as_node(1 - rate * decay, value.dtype), 0
         slope = _slope(value, gradient, group, decay)
-        first_beta, second_beta = group["betas"]
+        first_beta, second_beta = _betas(group)
         # Both bias corrections move into two scalars, which leaves one root and one division for each element.
         step = _count_step(state)
         root = square_root(1 - raised(second_beta, step))
@@ -233,6 +254,119 @@ class RMSprop(Optimizer):
             mean = _average(state, "grad_avg", slope, group["alpha"])
             spread = spread - mean * mean
         direction = slope / (sqrt(spread) + group["eps"])
-        if momentum := group["momentum"]:
-            direction = _keep(state, "momentum_buffer", _moment(state, "momentum_buffer", value) * momentum + direction)
+        if (momentum := _momentum(group, value.dtype)) is not None:
+            direction = _pushed(state, direction, momentum)
         assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))
+
+
+class Adagrad(Optimizer):
+    """Divides each gradient by the root of the sum of its squares so far (Duchi, Hazan and Singer, 2011)."""
+
+    _saves_first_state = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        settings = {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        engine = {"foreach": foreach, "differentiable": differentiable, "fused": fused}
+        super().__init__(params, {**settings, "initial_accumulator_value": initial_accumulator_value, **engine})
+
+    def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        state = zero_state(parameter, "sum")
+        return {**state, "sum": wrap(full(state["sum"].shape, group["initial_accumulator_value"], state["sum"].dtype))}
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        if not state:  # It has been cleared, and the sum does not start from zero.
+            state.update(self._first_state(parameter, group))
+        value = read(parameter)
+        slope = _slope(value, gradient, group, group["weight_decay"])
+        rate = number_in(group.rate) / (1 + (_count_step(state) - 1) * group["lr_decay"])
+        total = _moment(state, "sum", value) + slope * slope
+        assign(state["sum"], total)
+        assign(parameter, value - slope / (sqrt(total) + group["eps"]) * as_node(rate, value.dtype))
+
+
+class Adadelta(Optimizer):
+    """Scales each gradient by the size of recent steps over that of recent gradients (Zeiler, 2012)."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        engine = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}
+        super().__init__(params, {**settings, **engine})
+
+    def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        return zero_state(parameter, "square_avg", "acc_delta")
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        value, decay, epsilon = read(parameter), group["rho"], group["eps"]
+        slope = _slope(value, gradient, group, group["weight_decay"])
+        _count_step(state)
+        spread = _average(state, "square_avg", slope * slope, decay, signed=False)
+        direction = sqrt(_moment(state, "acc_delta", value) + epsilon) / sqrt(spread + epsilon) * slope
+        _average(state, "acc_delta", direction * direction, decay, signed=False)
+        assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))
+
+
+class RAdam(Optimizer):
+    """Adam that starts as plain momentum, and then scales its steps by how well the variance is known (Liu, 2020)."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        engine = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable}
+        super().__init__(params, {**settings, **switches, **engine})
+
+    def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        return zero_state(parameter, "exp_avg", "exp_avg_sq")
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        value, rate, decay = read(parameter), number_in(group.rate), group["weight_decay"]
+        if decay and group["decoupled_weight_decay"]:
+            value, decay = value * as_node(1 - rate * decay, value.dtype), 0
+        slope, (first_beta, second_beta) = _slope(value, gradient, group, decay), _betas(group)
+        step = _count_step(state)
+        mean = _average(state, "exp_avg", slope, first_beta)
+        square = _average(state, "exp_avg_sq", slope * slope, second_beta, signed=False)
+        # How many samples a plain average as good as `square` would have: in the end, and now.
+        faded, most = raised(second_beta, step), 2 / (1 - second_beta) - 1
+        samples = as_node(most - 2 * step * faded / (1 - faded))
+        ratio = (samples - 4) * (samples - 2) * most / (samples * ((most - 4) * (most - 2)))
+        trusted = mean / (sqrt(square) + group["eps"]) * cast(sqrt(ratio * (1 - faded)), value.dtype)
+        direction = where(samples > _FEWEST_SAMPLES, trusted, mean)
+        assign(parameter, value - direction * as_node(rate / (1 - raised(first_beta, step)), value.dtype))

@@ -22,7 +22,8 @@ from gradkiln.tensors.writing import assign
 ENGINE_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
 """With these PyTorch chooses among its implementations. They are kept, switched off, for state dicts."""
 
-_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha")
+_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "initial_accumulator_value", "rho")
+_MOMENTA = ("momentum", "betas")
 
 
 def checked_setting(function: str, name: str, value: Any) -> Any:
@@ -35,6 +36,8 @@ def checked_setting(function: str, name: str, value: Any) -> Any:
             raise TypeError(f"{function}: got {name}={value!r}; pass a number")
         if number < 0 or not number < math.inf:
             raise ValueError(f"{function}: got {name}={number}; it must be finite and not negative")
+        if name == "rho" and not number <= 1:
+            raise ValueError(f"{function}: got rho={number}; it must be at most 1")
         return number
     if name == "betas":
         if not isinstance(value, tuple | list) or len(value) != 2 or not all(0 <= beta < 1 for beta in value):
@@ -59,6 +62,9 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     The learning rate is a cell. Every other setting is an attribute, so a compiled step that read it sees a change.
     """
 
+    # Once a schedule cycles it, the momentum is a cell too. Where there are betas, it is the first of them.
+    cycled_momentum: Scalar | None = None
+
     def __init__(self, function: str, settings: Mapping[str, Any]) -> None:
         self._function = function
         self._names: tuple[str, ...] = ()
@@ -70,7 +76,20 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             value = getattr(self, _attribute(name))
         except AttributeError:
             raise KeyError(name) from None
+        if name in _MOMENTA and (cell := self._cell_in(name)) is not None:
+            return (shown(cell), value[1]) if name == "betas" else shown(cell)
         return shown(self.rate) if name == "lr" else value
+
+    def _cell_in(self, name: str) -> Scalar | None:
+        cell = self.cycled_momentum
+        return cell if cell is not None and (name == "betas" or "betas" not in self._names) else None
+
+    def cycle_momentum(self, first: float) -> None:
+        """Set the momentum, and from now on let it change without a new trace."""
+        name, value = ("betas", (first, self["betas"][1])) if "betas" in self else ("momentum", first)
+        if self.cycled_momentum is None:
+            self.cycled_momentum = Scalar(first)
+        self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr" and type(value) is float and 0 <= value < math.inf and "lr" in self._names:
@@ -83,6 +102,9 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             value = None
         else:
             value = checked_setting(self._function, name, value)
+        if name in _MOMENTA and (cell := self._cell_in(name)) is not None:
+            assign(cell, single_number(f"{self._function}: {name}", value[0] if name == "betas" else value))
+            value = (None, value[1]) if name == "betas" else None
         attribute = _attribute(name)
         if not hasattr(self, attribute):
             self._names = (*self._names, name)

@@ -6,20 +6,20 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from gradkiln.core.basics import where
 from gradkiln.core.node import Node
 from gradkiln.functions.methods.advice import missing_in
-from gradkiln.optim.groups import checked_setting
 from gradkiln.optim.numbers import as_node, cell_property, single_number
 from gradkiln.optim.optimizer import Optimizer
+from gradkiln.optim.scheduler import LRScheduler
+from gradkiln.primitives.control.host import check
 from gradkiln.primitives.elementwise.arithmetic import maximum, minimum, remainder
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.primitives.elementwise.transcendental import cos
 from gradkiln.tensors.operands import Scalar
-from gradkiln.tensors.scope import attributes
-from gradkiln.tensors.stateful import Stateful
 from gradkiln.tensors.tensor import read
 from gradkiln.tensors.writing import assign
 
@@ -32,105 +32,11 @@ __all__ = [
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "OneCycleLR",
     "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",
 ]
-
-
-class LRScheduler(Stateful):
-    """The base class. A subclass supplies `get_lr`, and may read `last_epoch` and `base_lrs` in it.
-
-    As in PyTorch, most schedules scale the rate that they find, so they combine with each other and with a rate
-    that is set by hand.
-    """
-
-    last_epoch = cell_property("last_epoch", int)
-    _counters: tuple[str, ...] = ("last_epoch",)
-
-    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        self._attach(optimizer, last_epoch)
-        if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
-            raise ValueError(
-                f"{type(self).__name__}: got last_epoch={last_epoch} for an optimiser that has had no schedule; "
-                "to resume, make the schedule as at first and call its load_state_dict"
-            )
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self.step()
-
-    def _attach(self, optimizer: Optimizer, last_epoch: int) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"{type(self).__name__}: got {type(optimizer).__name__}; pass an optimiser")
-        self.optimizer = optimizer
-        self._last_epoch = Scalar(last_epoch)
-
-    def _require(self, holds: bool, name: str, value: Any, wanted: str) -> None:
-        if not holds:
-            raise ValueError(f"{type(self).__name__}: got {name}={value!r}; it must be {wanted}")
-
-    def step(self) -> None:
-        """Move on by one epoch, or by whatever unit the schedule was written in."""
-        self._move_to(read(self._last_epoch) + 1, [read(group.rate) for group in self.optimizer.param_groups])
-
-    def _move_to(self, epoch: Node, rates: list[Node]) -> None:
-        self._record(epoch)
-        rates = self._rates(epoch, rates)
-        if len(rates) != len(self.optimizer.param_groups):
-            raise ValueError(
-                f"{type(self).__name__}: has {len(rates)} rates for {len(self.optimizer.param_groups)} groups; "
-                "make the schedule after adding all parameter groups"
-            )
-        for group, rate in zip(self.optimizer.param_groups, rates):
-            assign(group.rate, rate)
-
-    def _record(self, epoch: Node) -> None:
-        assign(self._last_epoch, epoch)
-
-    def _rates(self, epoch: Node, rates: list[Node]) -> list[Node]:
-        """Each group's rate at `epoch`, given its rate before."""
-        return [single_number(type(self).__name__, rate) for rate in self.get_lr()]
-
-    def get_lr(self) -> Sequence[Any]:
-        """The rate of each group at `last_epoch`."""
-        raise NotImplementedError(f"{type(self).__name__}: define get_lr in a subclass; get_last_lr reads the rates")
-
-    def get_last_lr(self) -> list[Any]:
-        """The rate that each group has now."""
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def _settings(self) -> dict[str, Any]:
-        own = attributes(self).items()
-        return {name: value for name, value in own if name != "optimizer" and not name.startswith("_")}
-
-    def state_dict(self) -> dict[str, Any]:
-        """The settings, the place in the schedule and the present rates, under PyTorch's names."""
-        counters = {name: getattr(self, name) for name in self._counters}
-        return {**self._settings(), **counters, "_step_count": self.last_epoch + 1, "_last_lr": self.get_last_lr()}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go back to a saved place. This sets the rates too, so it may come before or after the optimiser's."""
-        self._check_state(state_dict)
-        self._take_state(state_dict)
-        for group, rate in zip(self.optimizer.param_groups, state_dict["_last_lr"]):
-            group["lr"] = rate
-
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        function = f"{type(self).__name__}.load_state_dict"
-        if missing := [name for name in (*self._settings(), *self._counters, "_last_lr") if name not in state]:
-            raise ValueError(f"{function}: the state lacks {missing}; it was saved by another kind of schedule")
-        if (found := len(state["_last_lr"])) != (own := len(self.optimizer.param_groups)):
-            raise ValueError(f"{function}: got rates for {found} groups, but the optimiser has {own}")
-        for rate in state["_last_lr"]:
-            checked_setting(function, "lr", rate)
-        for name in self._counters:
-            single_number(f"{function}: {name}", state[name])
-
-    def _take_state(self, state: Mapping[str, Any]) -> None:
-        for name, value in self._settings().items():
-            if state[name] != value:  # An equal list is left in place, so that nothing compiles again.
-                setattr(self, name, state[name])
-        for name in self._counters:
-            setattr(self, name, state[name])
 
 
 class _Scaling(LRScheduler):
@@ -243,6 +149,108 @@ class CosineAnnealingLR(LRScheduler):
             risen = rate + now * now * (base - self.eta_min)
             moved.append(where(epoch > 0, where(leaves_bottom, risen, scaled), rate))
         return moved
+
+
+_PEAK, _START = ("max_lr", "base_momentum"), ("initial_lr", "max_momentum")
+_PHASE_KEYS = ("end_step", "start_lr", "start_momentum", "end_lr", "end_momentum")
+
+
+class OneCycleLR(LRScheduler):
+    """Raise the rate to `max_lr` and lower it far below its start, while the momentum does the opposite.
+
+    It is stepped after each batch, `total_steps` or `epochs * steps_per_epoch` times (Smith and Topin, 2017).
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer, last_epoch)
+        if total_steps is None and epochs is not None and steps_per_epoch is not None:
+            total_steps = max(epochs, 0) * steps_per_epoch
+        wanted = "a positive integer, given or as epochs times steps_per_epoch"
+        self._require(isinstance(total_steps, Integral) and total_steps > 0, "total_steps", total_steps, wanted)
+        self._require(0 <= pct_start <= 1, "pct_start", pct_start, "between 0 and 1")
+        self._require(anneal_strategy in ("cos", "linear"), "anneal_strategy", anneal_strategy, '"cos" or "linear"')
+        for name, divisor in ("div_factor", div_factor), ("final_div_factor", final_div_factor):
+            self._require(divisor > 0, name, divisor, "above 0")
+        self.total_steps, self.cycle_momentum = int(total_steps or 0), cycle_momentum
+        if cycle_momentum:
+            self.use_beta1 = "betas" in optimizer.defaults
+            has_momentum = self.use_beta1 or "momentum" in optimizer.defaults
+            self._require(has_momentum, "cycle_momentum", True, "False for an optimiser without momentum or betas")
+        rise = float(pct_start * self.total_steps) - 1
+        turns = [(rise, _PEAK), *[(2 * rise, _START)] * three_phase, (self.total_steps - 1, ("min_lr", "max_momentum"))]
+        self._anneal_func_type = anneal_strategy
+        self._schedule_phases: list[dict[str, Any]] = [
+            dict(zip(_PHASE_KEYS, (end, *before, *after)))
+            for (_, before), (end, after) in itertools.pairwise([(0.0, _START), *turns])
+        ]
+        peaks = self._for_each_group("max_lr", max_lr, math.inf)
+        limit = 1 if cycle_momentum and self.use_beta1 else math.inf
+        lows = self._for_each_group("base_momentum", base_momentum, limit)
+        highs = self._for_each_group("max_momentum", max_momentum, limit)
+        for group, peak, low, high in zip(optimizer.param_groups, peaks, lows, highs):
+            if last_epoch == -1:
+                group.update(initial_lr=peak / div_factor, max_lr=peak, min_lr=peak / div_factor / final_div_factor)
+                group.update({"max_momentum": high, "base_momentum": low} if cycle_momentum else {})
+            self._require("max_lr" in group, "last_epoch", last_epoch, "-1 for an optimiser that has had no cycle")
+            if cycle_momentum:
+                group.cycle_momentum(high)
+        super().__init__(optimizer, last_epoch)
+
+    def _for_each_group(self, name: str, given: Any, limit: float) -> list[float]:
+        count = len(self.optimizer.param_groups)
+        values = [float(value) for value in (given if isinstance(given, Sequence) else [given] * count)]
+        self._require(len(values) == count, name, given, f"one number, or a list of {count}")
+        self._require(all(0 <= value < limit for value in values), name, given, f"at least 0 and below {limit}")
+        return values
+
+    def _curves(self, epoch: Node, setting: str) -> list[Node]:
+        """Each group's "lr" or "momentum"."""
+        phases, groups = self._schedule_phases, self.optimizer.param_groups
+        found: list[Node] = []
+        starts = [0.0, *[phase["end_step"] for phase in phases]]
+        for phase, start, end in reversed([*zip(phases, starts, starts[1:])]):
+            done = (epoch - start) / (end - start) if end != start else as_node(1.0)
+            left = (cos(done * math.pi) + 1) / 2 if self._anneal_func_type == "cos" else 1 - done
+            ends = [(group[phase[f"start_{setting}"]], group[phase[f"end_{setting}"]]) for group in groups]
+            own = [left * (first - last) + last for first, last in ends]
+            found = [where(epoch <= end, now, later) for now, later in zip(own, found)] if found else own
+        return found
+
+    def _record(self, epoch: Node) -> None:
+        if any("max_lr" not in group for group in self.optimizer.param_groups):
+            raise ValueError("OneCycleLR: a group has no max_lr; make the schedule after adding all parameter groups")
+        message = f"OneCycleLR: it was stepped more than total_steps={self.total_steps} times; give it more steps"
+        check(epoch <= self.total_steps, message, ValueError)
+        super()._record(epoch)
+        for group, momentum in zip(
+            self.optimizer.param_groups, self._curves(epoch, "momentum") if self.cycle_momentum else ()
+        ):
+            if (cell := group.cycled_momentum) is not None:
+                assign(cell, where(epoch < 0, read(cell), momentum))  # In a sequence, its turn may be yet to come.
+
+    def _rates(self, epoch: Node, rates: list[Node]) -> list[Node]:
+        # Past the last step a line would go below zero, and a state dict with such a rate could not be loaded.
+        return [maximum(rate, 0) for rate in self._curves(epoch, "lr")]
+
+    def _settings(self) -> dict[str, Any]:
+        shape = {"_schedule_phases": self._schedule_phases, "_anneal_func_type": self._anneal_func_type}
+        return {**super()._settings(), **shape}
 
 
 class LambdaLR(LRScheduler):

@@ -55,8 +55,8 @@ def cell_property(name: str, kind: Callable[[float], Any] = float) -> Any:
     )
 
 
-def raised(base: float, exponent: Number) -> Number:
-    return power(base, exponent) if isinstance(exponent, Node) else base**exponent
+def raised(base: Number, exponent: Number) -> Number:
+    return power(base, exponent) if isinstance(base, Node) or isinstance(exponent, Node) else base**exponent
 
 
 def square_root(number: Number) -> Number:

@@ -33,6 +33,7 @@ class Optimizer(Stateful):
     """
 
     _saves_step = True  # False where PyTorch's state has no count; then only "stepped yet or not" is stored.
+    _saves_first_state = False  # True where PyTorch has state for a parameter before its first step.
 
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         name = type(self).__name__
@@ -122,7 +123,7 @@ class Optimizer(Stateful):
             groups.append({**{key: group[key] for key in group if key != "params"}, "params": numbers})
             for number, parameter in zip(numbers, group["params"]):
                 own = self.state[parameter]
-                if own and float(own.get("step", 1)):
+                if own and (self._saves_first_state or float(own.get("step", 1))):
                     state[number] = {key: _snapshot(own[key]) for key in own if key != "step" or self._saves_step}
         return {"state": state, "param_groups": groups}
 
