@@ -42,6 +42,7 @@ _LAZY = {
     "export.api": ("export_c",),
     "formats.checkpoints": ("load", "save"),
     "formats.graph_file.file": ("load_graph", "save_graph"),
+    "functions.random": ("multinomial",),
     "solvers.least_squares": ("least_squares",),
     "solvers.minimize": ("maximize", "minimize"),
     "training.fit": ("fit",),

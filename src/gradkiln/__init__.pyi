@@ -89,6 +89,7 @@ from gradkiln.functions.products import outer
 from gradkiln.functions.products import tensordot
 from gradkiln.functions.products import trace
 from gradkiln.functions.products import vdot
+from gradkiln.functions.random import multinomial
 from gradkiln.functions.reductions import allclose
 from gradkiln.functions.reductions import array_equal
 from gradkiln.functions.reductions import average
@@ -344,6 +345,7 @@ __all__ = [
     'minimum',
     'mod',
     'moveaxis',
+    'multinomial',
     'multiply',
     'nan',
     'nan_to_num',

@@ -138,10 +138,10 @@ def test_an_ambiguous_call_gives_the_translation(expression, translation):
         ("gk.gather", "a method"),
         ("gk.random.randn", "gk.random.normal"),
         ("gk.linalg.matrix_exp", "expm"),
-        ("gk.nn.Tanh().register_forward_hook", "no hooks"),
-        ("gk.nn.InstanceNorm2d", "GroupNorm"),
+        ("gk.nn.Tanh().register_backward_hook", "register_full_backward_hook"),
+        ("gk.nn.ZeroPad2d", "functional.pad"),
         ("gk.optim.LBFGS", "gk.minimize"),
-        ("gk.optim.lr_scheduler.OneCycleLR", "LambdaLR"),
+        ("gk.optim.lr_scheduler.CyclicLR", "LambdaLR"),
         ("gk.nn.Linnear", "'gradkiln.nn' has no attribute 'Linnear'$"),
     ],
 )

@@ -278,15 +278,18 @@ class Generator(Stateful):
             holds = holds & (reduce_sum(cast(p > 0, int64), [0]) >= size_value(count, int64))
         if holds.value is not None:
             _require(holds, message)
-        if replace:
-            totals = running_sum(p)
-            totals = totals / slice_axis(totals, 0, length - 1, 1)
-            found = search_sorted(totals, beside(self._uniform(shape, float64), p), right=True)
-            chosen = minimum(found, size_value(length - 1, int64))
-        else:  # A race of exponential clocks with rates p finishes in the order of successive draws.
-            times = -log1p(-beside(self._uniform((length,), float64), p)) / absolute(p)
-            chosen = reshape(slice_axis(argsort(times), 0, 0, count), shape)
-        return _checked(chosen, holds, message)
+        return _checked(reshape(self._draws(p, count, replace), shape), holds, message)
+
+    def _draws(self, weights: Node, count: Any, replace: bool) -> Node:
+        """`count` positions in each row of float64 `weights`, with chances in proportion to those."""
+        last, length = weights.ndim - 1, weights.shape[-1]
+        if not replace:  # A race of exponential clocks with these rates finishes in the order of successive draws.
+            times = -log1p(-beside(self._uniform(weights.shape, float64), weights)) / absolute(weights)
+            return slice_axis(argsort(times), last, 0, count)
+        totals = running_sum(weights)
+        totals = totals / slice_axis(totals, last, length - 1, 1)
+        points = beside(self._uniform((*weights.shape[:-1], count), float64), weights)
+        return minimum(search_sorted(totals, points, right=True), size_value(length - 1, int64))
 
 
 def _bound(value: Any, less: int, dtype: DType) -> tuple[Node, Node]:
@@ -320,6 +323,36 @@ def _pick(population: Node | None, positions: Node, axis: int) -> Node:
 def default_rng(seed: Any = None) -> Generator:
     """A new generator, or `seed` itself if it is one."""
     return seed if isinstance(seed, Generator) else Generator(seed)
+
+
+def multinomial(
+    input: Any, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """`num_samples` positions from each row of weights, which need not sum to 1. This is PyTorch's function."""
+    weights = stop_gradient(node_of("multinomial", input))
+    if not is_float(weights.dtype):
+        raise TypeError(f"multinomial: got {weights.dtype} weights; convert them with .astype('float32')")
+    if not isinstance(generator, Generator | None):
+        raise TypeError(f"multinomial: got a {type(generator).__name__} as generator; pass gk.random.default_rng(seed)")
+    if weights.ndim not in (1, 2) or is_negative(weights.shape[-1] - 1):
+        raise ValueError(f"multinomial: got shape {weights.shape}; pass a vector of weights, or one in each row")
+    (count,), last = as_shape("multinomial", (num_samples,)), weights.ndim - 1
+    if is_negative(count - 1) or (not replacement and is_negative(weights.shape[-1] - count)):
+        raise ValueError(
+            f"multinomial: cannot take {count} from {weights.shape[-1]} with replacement={replacement}; take at least "
+            "one, and without replacement no more than there are"
+        )
+    weights = cast(weights, float64)
+    totals = reduce_sum(where(weights < 0, math.nan, weights), [last])
+    _require((totals > 0) & (totals < math.inf), "multinomial: weights must be finite, not negative and not all zero")
+    replacement = replacement or count == 1  # That spares sorting.
+    if not replacement:
+        enough = reduce_sum(cast(weights > 0, int64), [last]) >= size_value(count, int64)
+        _require(
+            enough, "multinomial: a row has fewer weights above 0 than num_samples; take fewer, or with replacement"
+        )
+        weights = weights / reshape(totals, (*totals.shape, 1))  # Tiny weights would make every time infinite.
+    return wrap((generator or default_generator)._draws(weights, count, replacement))
 
 
 with eagerly():

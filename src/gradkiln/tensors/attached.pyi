@@ -3,6 +3,7 @@
 
 from collections.abc import Collection
 from gradkiln.functions.indexing import At
+from gradkiln.functions.random import Generator
 from gradkiln.functions.searching import Extremes
 from gradkiln.tensors.tensor import Tensor
 from typing import Any
@@ -341,6 +342,8 @@ class Attached:
         'x1 * x2.'
     def mul_(self, x2: Any, /) -> Self:
         '`mul`, in place.'
+    def multinomial(self, num_samples: builtins.int, replacement: builtins.bool = False, *, generator: Generator | None = None) -> Tensor:
+        "`num_samples` positions from each row of weights, which need not sum to 1. This is PyTorch's function."
     def mv(self, x2: Any, /) -> Tensor:
         'x1 @ x2. Leading axes broadcast, and a vector counts as a row on the left and a column on the right.'
     def nan_to_num(self, /, *, nan: Any = ..., posinf: Any = None, neginf: Any = None) -> Tensor:

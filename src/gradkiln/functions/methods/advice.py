@@ -19,7 +19,6 @@ _TOP_LEVEL = {
     "rand rand_like": "use gk.random.random(size=shape)",
     "randint": "use gk.random.integers(low, high, size=shape)",
     "randperm": "use gk.random.permutation(n)",
-    "multinomial": "use gk.random.choice(n, p=probabilities)",
     "compile": "put @gk.jit on the whole training step",
     "inference_mode": "use gk.no_grad()",
     "autograd func": "use gk.grad, gk.vjp, gk.jacobian and gk.custom_vjp",
@@ -55,7 +54,6 @@ _TENSOR = {
     "axis 1 the index is [:, index]",
     "index_fill index_fill_ index_copy index_copy_ fill_diagonal_": "assign, as in x[:, index] = value",
     "squeeze_ unsqueeze_ t_ transpose_ resize_": "a write in place keeps the shape; assign, as in x = x.unsqueeze(0)",
-    "multinomial": "use gk.random.choice(len(x), p=x), for probabilities that sum to 1",
     "bernoulli": "use gk.random.bernoulli(x)",
     "random_": "use x.copy_(gk.random.integers(low, high, size=x.shape))",
     "inverse det": "see gk.linalg",
@@ -65,20 +63,19 @@ _TENSOR = {
     "grad_fn": "x.requires_grad tells whether it has a derivative",
     "register_hook": "call x.retain_grad() to read a gradient, or use gk.custom_vjp to change one",
 }
-_COMPOSE = "it is not built in; compose it from tensor operations"
 _ADVICE = {
     "gradkiln": _TOP_LEVEL,
     "Tensor": _TENSOR,
     "Module": {
         "half bfloat16": "there is no half precision; use model.float()",
         "compile": "put @gk.jit on the whole training step",
-        "register_forward_hook register_forward_pre_hook register_full_backward_hook": "there are no hooks; return "
-        "the value from forward, or use gk.debug.callback",
+        "register_backward_hook": "use register_full_backward_hook",
     },
     "gradkiln.random": {
         "rand": "use gk.random.random(size=shape)",
         "randn": "use gk.random.normal(size=shape)",
         "randint": "use gk.random.integers(low, high, size=shape)",
+        "multinomial": "NumPy's gives counts and PyTorch's positions; for positions use gk.multinomial(weights, n)",
         "RandomState": "use gk.random.default_rng(seed)",
         "key PRNGKey split": "there are no keys; call gk.random.seed(n) once, and every draw is new",
     },
@@ -89,26 +86,21 @@ _ADVICE = {
         "cholesky_solve": "use cho_solve((factor, True), b) for a lower factor",
     },
     "gradkiln.nn": {
-        "BatchNorm3d Bilinear SELU Mish GLU Transformer TransformerDecoder TransformerDecoderLayer": _COMPOSE,
-        "ReLU6 Hardtanh": "use x.clamp(low, high) in forward",
-        "InstanceNorm1d InstanceNorm2d": "use nn.GroupNorm(channels, channels, affine=False)",
+        "Bilinear": "it is not built in; compose it from tensor operations",
         "ZeroPad2d ReflectionPad2d": "use nn.functional.pad in forward",
         "LazyLinear LazyConv2d": "give the input's size to the ordinary layer",
         "ParameterDict": "assign the parameters as attributes, or use nn.ParameterList",
         "DataParallel parallel": "see gk.distributed",
     },
     "gradkiln.nn.functional": {
-        "selu mish glu": _COMPOSE,
-        "relu6 hardtanh": "use x.clamp(low, high)",
-        "instance_norm": "use group_norm(x, x.shape[1])",
         "cosine_similarity": "use gk.vecdot(normalize(a, dim=1), normalize(b, dim=1), axis=1)",
     },
     "gradkiln.optim": {
-        "Adagrad Adadelta Adamax NAdam RAdam": "subclass optim.Optimizer, and define init_state and update",
+        "Adamax NAdam": "subclass optim.Optimizer, and define init_state and update",
         "LBFGS": "use gk.minimize",
     },
     "gradkiln.optim.lr_scheduler": {
-        "OneCycleLR CyclicLR CosineAnnealingWarmRestarts PolynomialLR": "give the curve to LambdaLR, or join "
+        "CyclicLR CosineAnnealingWarmRestarts PolynomialLR": "give the curve to LambdaLR, or join "
         "schedules with SequentialLR",
     },
 }

@@ -303,6 +303,7 @@ ALIASES: dict[str, Callable[..., Any]] = {
     "movedim": manipulation.moveaxis,
     "unsqueeze": manipulation.expand_dims,
     "unbind": joining.unstack,
+    "multinomial": random.multinomial,
     "repeat_interleave": joining.repeat,
     "reshape_as": Methods.view_as,
     "nelement": Methods.numel,

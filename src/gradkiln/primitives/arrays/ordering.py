@@ -47,18 +47,22 @@ def _precedes(first: Node, second: Node) -> Node:
 
 
 def search_sorted(table: Node, values: Node, *, right: bool) -> Node:
-    """How many entries of the increasing vector `table` are below each value, or with `right` not above it."""
+    """How many entries of the increasing vector `table` are below each value, or with `right` not above it.
+
+    A table with more axes has a row for each row of `values`.
+    """
     table, values = stop_gradient(table), stop_gradient(values)
 
     def counts(entry: Node, value: Node) -> Node:
         return ~_precedes(value, entry) if right else _precedes(entry, value)
 
-    (length,) = table.shape
+    *rows, length = table.shape
     if has_dims(length):  # The number of halvings is not known yet.
+        table = reshape(table, (*rows, 1, length)) if rows else table
         return reduce_sum(cast(counts(table, reshape(values, (*values.shape, 1))), int64), [values.ndim])
     found = zeros(values.shape, int64)
     while length:  # The answer is at most `length` more than `found`. A product, unlike a choice, needs no branch.
         step = (length + 1) // 2
-        found = found + cast(counts(gather(table, [found + (step - 1)]), values), int64) * step
+        found = found + cast(counts(take_in_rows(table, found + (step - 1)), values), int64) * step
         length //= 2
     return found
