@@ -43,6 +43,7 @@ nav:
       - tensors.md
       - transforms.md
       - linalg.md
+      - special.md
       - random.md
       - array-api.md
       - extending.md

@@ -11,6 +11,7 @@ from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim
 from gradkiln import random as random
+from gradkiln import special as special
 from gradkiln.backends.c.runtime import get_num_threads
 from gradkiln.backends.c.runtime import set_num_threads
 from gradkiln.export.api import export_c
@@ -407,6 +408,7 @@ __all__ = [
     'softmax',
     'softplus',
     'sort',
+    'special',
     'split',
     'sqrt',
     'square',

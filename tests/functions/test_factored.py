@@ -61,3 +61,8 @@ def test_expm_of_a_stack_whose_size_varies():
         a = RANDOM.normal(size=(count, 2, 2)) * 5
         np.testing.assert_allclose(compiled(gk.tensor(a)).numpy(), scipy.linalg.expm(a), 1e-11)
     assert compiled.compile_count == 1
+
+
+def test_expm_has_a_compiled_derivative_at_a_constant_matrix():
+    found = gk.jit(lambda direction: gk.jvp(gk.linalg.expm, (gk.zeros((2, 2)),), (direction,))[1])(gk.ones((2, 2)))
+    assert found.tolist() == [[1, 1], [1, 1]]

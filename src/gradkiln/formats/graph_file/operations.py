@@ -15,6 +15,7 @@ from gradkiln.core.dtypes import is_bool, is_float
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import MAXIMUM_ELEMENTS, MAXIMUM_RANK, Shape
 from gradkiln.graph.marks import is_read
+from gradkiln.primitives.special.definition import OPERAND_COUNTS
 
 Reader = Callable[[Any], Any]
 """Turns a JSON value into a parameter, or raises ValueError."""
@@ -140,6 +141,11 @@ def _floats(x: Node, **_: int) -> bool:
     return is_float(x.dtype)
 
 
+def _few_derivatives(*operands: Node, orders: Sequence[int]) -> bool:
+    """Each further one multiplies the size of a special function's formula."""
+    return len(orders) == len(operands) and sum(orders) <= 4
+
+
 def _mark(x: Node, *others: Node, axes: Sequence[int], **_: bool) -> bool:
     are_axes = list(axes) == sorted(set(axes) & set(range(x.ndim)))
     return are_axes and is_float(x.dtype) and all(other.type == x.type for other in others)
@@ -172,6 +178,11 @@ OPERATIONS: dict[str, Operation] = {
     "cast": Operation(1, 1, {"dtype": dtype}),
     "lgamma": Operation(1, 1, {}, _floats),
     "polygamma": Operation(1, 1, {"order": integer(0, 32)}, _floats),
+    **{
+        name: Operation(operands, operands, {"orders": sequence(count, operands)}, _few_derivatives)
+        for name, operands in OPERAND_COUNTS.items()
+    },
+    "gamma_log_draw": Operation(2, 2, {}, lambda a, log_x: _floats(a) and a.type == log_x.type),
     "forward_only": Operation(1, 1, {}, _floats),
     "kink": Operation(1, 1, {"axes": _axes}, _mark),
     "across_kink": Operation(2, 3, {"axes": _axes, "forward": flag}, _mark),

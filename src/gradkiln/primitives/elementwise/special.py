@@ -32,12 +32,13 @@ _ERF_FAR = (
     -3.991446283373162e-13,
 )
 # fmt: on
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
-"""B₂, B₄, ...: enough for the asymptotic series to reach float64's precision from `_LARGE` on."""
-_LARGE = 10
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+"""B₂, B₄, ...: enough for the asymptotic series to reach float64's precision from `LARGE` on."""
+LARGE = 10
+STIRLING = tuple(number / (2 * k * (2 * k - 1)) for k, number in enumerate(BERNOULLI, 1))
 
 
-def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+def polynomial(coefficients: Sequence[float], x: Any) -> Any:
     """Lowest power first, on nodes, arrays or numbers."""
     total = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
@@ -48,8 +49,8 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
 
 def _evaluate_erf(x: np.ndarray) -> np.ndarray:
     size = np.minimum(np.abs(x), 6)
-    near = size + size * _polynomial(_ERF_NEAR, size * size)
-    far = 1 - np.square(np.square(np.square(_polynomial(_ERF_FAR, size - 1))))
+    near = size + size * polynomial(_ERF_NEAR, size * size)
+    far = 1 - np.square(np.square(np.square(polynomial(_ERF_FAR, size - 1))))
     return np.copysign(np.where(size < 1, near, far), x)
 
 
@@ -71,12 +72,12 @@ def _zeta(exponent: int, x: Any) -> Any:
 
     For an exponent of 1, where the sum diverges, this is minus the digamma function.
     """
-    count = _LARGE + exponent
+    count = LARGE + exponent
     inverse = 1 / (x + count)
     corrections = [
-        number * math.comb(exponent + 2 * k - 2, 2 * k - 1) / (2 * k) for k, number in enumerate(_BERNOULLI, 1)
+        number * math.comb(exponent + 2 * k - 2, 2 * k - 1) / (2 * k) for k, number in enumerate(BERNOULLI, 1)
     ]
-    total = _power(inverse, exponent) * (0.5 + inverse * _polynomial(corrections, inverse * inverse))
+    total = _power(inverse, exponent) * (0.5 + inverse * polynomial(corrections, inverse * inverse))
     total += -log(x + count) if exponent == 1 else _power(inverse, exponent - 1) / (exponent - 1)
     for k in reversed(range(count)):
         total += _power(1 / (x + k), exponent)
@@ -84,7 +85,7 @@ def _zeta(exponent: int, x: Any) -> Any:
 
 
 @functools.cache
-def _series_at_two(terms: int) -> list[float]:
+def series_at_two(terms: int) -> list[float]:
     """Taylor's coefficients of lgamma(2 + t) / t. For |t| <= 1/2 each term gains two bits."""
     return [1 - np.euler_gamma] + [(-1) ** k * _zeta(k, 2.0) / k for k in range(2, terms + 1)]
 
@@ -96,15 +97,14 @@ def _compose_lgamma(x: Node) -> Node:
     nearest = rint(y)
     t = y - nearest
     steps = where(nearest < 1, absolute(y) * (y + 1), where(nearest < 2, y, 1))
-    for k in range(2, _LARGE):
+    for k in range(2, LARGE):
         steps = where(nearest > k, steps * (t + k), steps)
-    logarithm = log(where(y < _LARGE, steps, y))
-    small = t * _polynomial(_series_at_two(12 if x.dtype == float32 else 27), t)
+    logarithm = log(where(y < LARGE, steps, y))
+    small = t * polynomial(series_at_two(12 if x.dtype == float32 else 27), t)
     small += where(nearest < 2, -logarithm, logarithm)
     inverse = 1 / y
-    stirling = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULLI, 1)]
-    correction = inverse * _polynomial(stirling, inverse * inverse) + (math.log(math.tau) - 1) / 2
-    direct = where(y < _LARGE, small, (y - 0.5) * (logarithm - 1) + correction)
+    correction = inverse * polynomial(STIRLING, inverse * inverse) + (math.log(math.tau) - 1) / 2
+    direct = where(y < LARGE, small, (y - 0.5) * (logarithm - 1) + correction)
     mirrored = where(equal(y, nearest), math.inf, -log(absolute(sin(t * math.pi)) * (y / math.pi)) - direct)
     return where(reflected, mirrored, direct)
 
@@ -118,7 +118,7 @@ def _compose_polygamma(x: Node, order: int) -> Node:
         coefficients = np.convolve(coefficients[1:] * np.arange(1, len(coefficients)), [-math.pi, 0, -math.pi])
     t = x - rint(x)
     cotangent = sin((0.5 - absolute(t)) * math.pi) / sin(t * math.pi)
-    return where(reflected, direct * (-1) ** order - _polynomial(coefficients.tolist(), cotangent), direct)
+    return where(reflected, direct * (-1) ** order - polynomial(coefficients.tolist(), cotangent), direct)
 
 
 def lgamma(x: Node) -> Node:

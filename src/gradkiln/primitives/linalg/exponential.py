@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradkiln.core import derivatives
-from gradkiln.core.basics import full, reshape, where
+from gradkiln.core.basics import full, or_zeros, reshape, where
 from gradkiln.core.body import Body, trace_body
 from gradkiln.core.context import pristine, setting
 from gradkiln.core.dtypes import float32
-from gradkiln.core.node import Node, Type, apply, fresh, scalar, stop_gradient
+from gradkiln.core.node import Node, Type, apply, scalar, stop_gradient
 from gradkiln.core.primitive import Primitive
 from gradkiln.primitives.arrays.reductions import reduce_max, reduce_sum
 from gradkiln.primitives.control.loops import while_loop
@@ -67,13 +67,14 @@ def _squaring(squarings: Node, running: Node, done: Node, x: Node) -> list[Node]
     return [done + 1 < most, done + 1, where(done < squarings, product(x, x), x)]
 
 
+def _pushed_forward(a: Node, direction: Node, *others: Node) -> list[Node]:
+    return [or_zeros(derivatives.jvp([a], [direction], [_compose(a, *others)])[0], *a.type)]
+
+
 def _compose(a: Node, *directions: Node) -> Node:
     if directions:
-        with setting(observer=None):
-            point = fresh(a, 0)
-            (found,) = derivatives.jvp([point], [directions[0]], [_compose(point, *directions[1:])])
-        assert found is not None
-        return found
+        with setting(observer=None):  # On placeholders, since a constant matrix would leave no graph to walk.
+            return trace_body([a.type] * (len(directions) + 1), _pushed_forward)(a, *directions)[0]
     if 0 in a.shape:
         return a
     sizes = absolute(stop_gradient(a))
