@@ -53,6 +53,7 @@ nav:
       - training.md
       - checkpoints.md
       - fitting.md
+      - sampling.md
       - distributed.md
       - cuda.md
   - Shipping and files:

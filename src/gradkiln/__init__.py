@@ -36,7 +36,20 @@ __array_api_version__ = _dtypes.API_VERSIONS[-1]
 __array_namespace_info__ = _dtypes.namespace_info
 
 # Imported on first use, to keep `import gradkiln` quick: the public modules, and names by the module that has them.
-_MODULES = ("data", "debug", "distributed", "graph", "kann", "linalg", "nn", "onnx", "optim", "random", "special")
+_MODULES = (
+    "data",
+    "debug",
+    "distributed",
+    "graph",
+    "kann",
+    "linalg",
+    "mcmc",
+    "nn",
+    "onnx",
+    "optim",
+    "random",
+    "special",
+)
 _LAZY = {
     "backends.c.runtime": ("get_num_threads", "set_num_threads"),
     "export.api": ("export_c",),

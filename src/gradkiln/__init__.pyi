@@ -7,6 +7,7 @@ from gradkiln import distributed as distributed
 from gradkiln import graph as graph
 from gradkiln import kann as kann
 from gradkiln import linalg as linalg
+from gradkiln import mcmc as mcmc
 from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim
@@ -337,6 +338,7 @@ __all__ = [
     'max_with_index',
     'maximize',
     'maximum',
+    'mcmc',
     'mean',
     'median',
     'meshgrid',
