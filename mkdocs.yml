@@ -53,7 +53,7 @@ nav:
       - training.md
       - checkpoints.md
       - fitting.md
-      - sampling.md
+      - equations.md
       - distributed.md
       - cuda.md
   - Shipping and files:

@@ -25,6 +25,7 @@ from gradkiln.transforms.differentiation import (
     jacobian,
     jacrev,
     jvp,
+    linearize,
     stop_gradient,
     value_and_grad,
     vjp,
@@ -41,9 +42,9 @@ _MODULES = (
     "debug",
     "distributed",
     "graph",
+    "integrate",
     "kann",
     "linalg",
-    "mcmc",
     "nn",
     "onnx",
     "optim",
@@ -56,6 +57,9 @@ _LAZY = {
     "formats.checkpoints": ("load", "save"),
     "formats.graph_file.file": ("load_graph", "save_graph"),
     "functions.random": ("multinomial",),
+    "solvers.failures": ("rejecting_failures",),
+    "solvers.implicit.fixed_points": ("fixed_point",),
+    "solvers.implicit.roots": ("root",),
     "solvers.least_squares": ("least_squares",),
     "solvers.minimize": ("maximize", "minimize"),
     "training.fit": ("fit",),
@@ -63,7 +67,9 @@ _LAZY = {
     "transforms.checks.gradients": ("check_grads",),
     "transforms.custom.derivatives": ("custom_jvp", "custom_vjp"),
     "transforms.custom.elementwise": ("define_elementwise",),
+    "transforms.custom.implicit": ("custom_linear_solve", "custom_root"),
     "transforms.host": ("ShapeDtypeStruct", "io_callback", "pure_callback"),
+    "transforms.raveling": ("ravel_pytree",),
 }
 _HOMES = {name: home for home, names in _LAZY.items() for name in names}
 

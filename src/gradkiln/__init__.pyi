@@ -5,9 +5,9 @@ from gradkiln import data as data
 from gradkiln import debug as debug
 from gradkiln import distributed as distributed
 from gradkiln import graph as graph
+from gradkiln import integrate as integrate
 from gradkiln import kann as kann
 from gradkiln import linalg as linalg
-from gradkiln import mcmc as mcmc
 from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim
@@ -107,6 +107,9 @@ from gradkiln.functions.sorting import unique_values
 from gradkiln.functions.special import digamma
 from gradkiln.functions.special import erf
 from gradkiln.functions.special import lgamma
+from gradkiln.solvers.failures import rejecting_failures
+from gradkiln.solvers.implicit.fixed_points import fixed_point
+from gradkiln.solvers.implicit.roots import root
 from gradkiln.solvers.least_squares import least_squares
 from gradkiln.solvers.minimize import maximize
 from gradkiln.solvers.minimize import minimize
@@ -129,6 +132,8 @@ from gradkiln.transforms.control_flow import while_loop
 from gradkiln.transforms.custom.derivatives import custom_jvp
 from gradkiln.transforms.custom.derivatives import custom_vjp
 from gradkiln.transforms.custom.elementwise import define_elementwise
+from gradkiln.transforms.custom.implicit import custom_linear_solve
+from gradkiln.transforms.custom.implicit import custom_root
 from gradkiln.transforms.differentiation import grad
 from gradkiln.transforms.differentiation import hessian
 from gradkiln.transforms.differentiation import hvp
@@ -136,12 +141,14 @@ from gradkiln.transforms.differentiation import jacfwd
 from gradkiln.transforms.differentiation import jacobian
 from gradkiln.transforms.differentiation import jacrev
 from gradkiln.transforms.differentiation import jvp
+from gradkiln.transforms.differentiation import linearize
 from gradkiln.transforms.differentiation import stop_gradient
 from gradkiln.transforms.differentiation import value_and_grad
 from gradkiln.transforms.differentiation import vjp
 from gradkiln.transforms.host import ShapeDtypeStruct
 from gradkiln.transforms.host import io_callback
 from gradkiln.transforms.host import pure_callback
+from gradkiln.transforms.raveling import ravel_pytree
 from gradkiln.transforms.vectorizing import vmap
 from typing import Any
 import builtins
@@ -230,6 +237,8 @@ __all__ = [
     'cumulative_prod',
     'cumulative_sum',
     'custom_jvp',
+    'custom_linear_solve',
+    'custom_root',
     'custom_vjp',
     'data',
     'debug',
@@ -258,6 +267,7 @@ __all__ = [
     'eye',
     'finfo',
     'fit',
+    'fixed_point',
     'flatten',
     'flip',
     'float32',
@@ -292,6 +302,7 @@ __all__ = [
     'int32',
     'int64',
     'int8',
+    'integrate',
     'interp',
     'invert',
     'io_callback',
@@ -317,6 +328,7 @@ __all__ = [
     'less_equal',
     'lgamma',
     'linalg',
+    'linearize',
     'linspace',
     'load',
     'load_graph',
@@ -338,7 +350,6 @@ __all__ = [
     'max_with_index',
     'maximize',
     'maximum',
-    'mcmc',
     'mean',
     'median',
     'meshgrid',
@@ -381,8 +392,10 @@ __all__ = [
     'radians',
     'random',
     'ravel',
+    'ravel_pytree',
     'real',
     'reciprocal',
+    'rejecting_failures',
     'relu',
     'remainder',
     'repeat',
@@ -391,6 +404,7 @@ __all__ = [
     'right_shift',
     'rint',
     'roll',
+    'root',
     'round',
     'rsqrt',
     'save',

@@ -20,9 +20,11 @@ from gradkiln.functions.linalg.systems import det, expm, inv, matrix_power, slog
 from gradkiln.functions.manipulation import matrix_transpose
 from gradkiln.functions.methods.advice import missing_in
 from gradkiln.functions.products import matmul, tensordot, vecdot
+from gradkiln.solvers.implicit.krylov import cg, gmres
 
 __all__ = [
     "block_diag",
+    "cg",
     "cho_factor",
     "cho_solve",
     "cholesky",
@@ -32,6 +34,7 @@ __all__ = [
     "eigh",
     "eigvalsh",
     "expm",
+    "gmres",
     "inv",
     "lstsq",
     "lu_factor",

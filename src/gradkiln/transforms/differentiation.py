@@ -181,6 +181,16 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any], has
     return (recording.value, tangent, recording.extra) if has_aux else (recording.value, tangent)
 
 
+def linearize(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """(function(*primals), pushforward[, aux]). `pushforward(*tangents)` is `jvp` without calling `function` again."""
+    recording = _Recording("linearize", lambda primal: function(*primal), primals, has_aux)
+
+    def pushforward(*tangents: Any) -> Any:
+        return recording.push(recording.seeds("tangent", tangents, recording.input_structure, recording.sources))
+
+    return (recording.value, pushforward, recording.extra) if has_aux else (recording.value, pushforward)
+
+
 def hvp(function: Function, primal: Any, tangent: Any) -> Any:
     """The Hessian of a scalar function at `primal`, times `tangent`, without forming the Hessian."""
     return jvp(grad(function), (primal,), (tangent,))[1]

@@ -1,0 +1,1 @@
+"""Solvers of equations whose derivatives come from the equation, not from the iteration."""

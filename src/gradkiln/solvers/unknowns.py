@@ -1,0 +1,134 @@
+"""The unknowns of an equation as one vector, for solvers that are themselves traced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.core.dtypes import DType, float64, is_float
+from gradkiln.functions import namespace as gk
+from gradkiln.primitives.control.host import check
+from gradkiln.solvers.failures import rejecting_failures
+from gradkiln.tensors import tree
+from gradkiln.tensors.operands import is_weak
+from gradkiln.tensors.tensor import Tensor, read, wrap
+from gradkiln.transforms.closures import Converted, body_of, call, convert
+from gradkiln.transforms.differentiation import stop_gradient
+from gradkiln.transforms.tracing import with_tensors
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether it is a list or tuple of single numbers, which stands for one array as in SciPy."""
+    if type(value) not in (list, tuple) or not value:
+        return False
+    return all(is_weak(item) or getattr(item, "shape", None) == () or _is_numbers(item) for item in value)
+
+
+def as_floats(value: Any, dtype: DType = float64) -> Tensor:
+    """`value` as a tensor. Python numbers and integers take `dtype`."""
+    tensor = gk.asarray(value, dtype if all(map(is_weak, tree.flatten(value)[0])) else None)
+    return tensor if is_float(tensor.dtype) else gk.astype(tensor, dtype)
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise ValueError, now or when compiled code runs, unless every element of `condition` is true."""
+    check(read(gk.all(condition)), message, ValueError)
+
+
+def extra_arguments(name: str, args: Any) -> tuple[Any, ...]:
+    """One argument needs no tuple. NumPy arrays become tensors, which a traced tensor can index."""
+    extra: tuple[Any, ...] = with_tensors(name, () if args is None else args if isinstance(args, tuple) else (args,))
+    return extra
+
+
+def relative_tolerance(role: str, given: Any, dtype: DType) -> Tensor:
+    """By default half the digits of the type."""
+    tolerance = gk.astype(as_floats(math.sqrt(np.finfo(dtype).eps) if given is None else given), dtype).reshape(())
+    require(tolerance >= 0, f"{role} cannot be negative; it is a fraction, such as 1e-10")
+    return tolerance
+
+
+def norm(vectors: Tensor) -> Tensor:
+    """The Euclidean length along the first axis, without overflow or underflow of the squares."""
+    largest = gk.max(abs(vectors), axis=0)
+    scaled = vectors / gk.where(largest > 0, largest, 1)
+    return largest * gk.sqrt(gk.sum(scaled * scaled, axis=0))
+
+
+def iterated(solver: Callable[..., list[Tensor]], function: Converted, *operands: Tensor) -> list[Tensor]:
+    """`solver(function, *operands)`, with no derivative."""
+    count = len(function.constants)
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        return solver(lambda x: call(function.body, *inputs[:count], x)[0], *inputs[count:])
+
+    frozen = stop_gradient([*map(wrap, function.constants), *operands])
+    return call(body_of(run, list(map(read, frozen))), *frozen)
+
+
+class Unknowns:
+    """A starting value, which is a number, an array or a container of them. `vector` holds all its numbers."""
+
+    def __init__(self, name: str, role: str, start: Any) -> None:
+        self.name, self.role = name, role
+        leaves, self.structure = tree.flatten(start, _is_numbers)
+        arrays = list(map(as_floats, leaves))
+        self.shapes = [array.shape for array in arrays]
+        self.sizes = [array.size for array in arrays]
+        if not sum(self.sizes):
+            raise ValueError(f"{name}: {role} holds no numbers; pass the starting value of each unknown")
+        self.vector = gk.concat([array.reshape(-1) for array in arrays])
+
+    def nested(self, vectors: Tensor, axis: int = 0) -> Any:
+        """`vectors` nested like the start, with the shapes of its arrays in place of `axis`."""
+        before, after, parts, offset = vectors.shape[:axis], vectors.shape[axis + 1 :], [], 0
+        for shape, size in zip(self.shapes, self.sizes):
+            part = vectors[(*[slice(None)] * axis, slice(offset, offset + size))]
+            parts.append(gk.copy(part.reshape((*before, *shape, *after))))
+            offset += size
+        return self.structure.unflatten(parts)
+
+    def raveled(self, value: Any, source: str = "the function") -> Tensor:
+        """A result that must be nested and shaped like the start, as one vector."""
+        try:
+            parts = self.structure.flatten_up_to(value)
+        except ValueError:
+            parts = [None]
+        if any(part is None or isinstance(part, dict) for part in parts):
+            raise TypeError(
+                f"{self.name}: {source} gives {tree.flatten(value)[1]}; it must be nested as {self.role} is, "
+                f"{self.structure}"
+            )
+        arrays = [as_floats(part, self.vector.dtype) for part in parts]
+        for leaf, array, shape, size in zip(
+            tree.leaf_names(self.structure, self.role), arrays, self.shapes, self.sizes
+        ):
+            if array.shape != shape and not array.size == size == 1:
+                raise ValueError(
+                    f"{self.name}: {source} gives shape {array.shape} for {leaf}, which has shape {shape}; "
+                    "it must give one value for each unknown"
+                )
+        return gk.concat([array.reshape(-1) for array in arrays])
+
+    def traced(
+        self, function: Callable[..., Any], numbers: int = 0, ravel: Callable[[Any], Tensor] | None = None
+    ) -> Converted:
+        """`function(*numbers, x)` from vector to vector. If its result has a wider type, `vector` takes that type.
+
+        A solve inside it that fails gives NaN, which the solver around it treats as a bad trial.
+        """
+
+        def on_vector(*inputs: Tensor) -> Tensor:
+            result = (ravel or self.raveled)(function(*inputs[:-1], self.nested(inputs[-1])))
+            return gk.astype(result, np.promote_types(result.dtype, self.vector.dtype))
+
+        while True:  # The type only widens, so this ends.
+            shape, dtype = read(self.vector).type
+            with rejecting_failures():
+                converted = convert(self.name, on_vector, [*[((), dtype)] * numbers, (shape, dtype)])
+            if converted.body.outputs[0].dtype == dtype:
+                return converted
+            self.vector = gk.astype(self.vector, converted.body.outputs[0].dtype)
