@@ -9,6 +9,7 @@ import numpy as np
 
 from gradkiln.core.context import context
 from gradkiln.functions import namespace as gk
+from gradkiln.solvers.callbacks import Report
 from gradkiln.solvers.curvature import measured
 from gradkiln.solvers.flatten import Packing
 from gradkiln.solvers.landscape import Array, Box, Landscape, Point
@@ -54,6 +55,7 @@ def descend(
     steps: int,
     tol: float | None,
     jit: bool,
+    report: Report | None,
 ) -> Outcome:
     """Take `steps` steps. With `tol`, pause whenever the gradient has fallen enough, and stop if the test holds."""
     direction_of, moment_count = METHODS[method]
@@ -121,7 +123,11 @@ def descend(
     # Adam's 1e-8 would swamp a small gradient, and the square of a large one would overflow.
     threshold, unit = tolerance * slope, slope / min(max(slope, 1), _LARGE_GRADIENT) or 1
     while True:
-        count, point, moments, slope, _ = advance(count, point.x, moments, steps, threshold, unit)
+        before, last = count, steps if report is None else min(count + 1, steps)
+        count, point, moments, slope, _ = advance(count, point.x, moments, last, threshold, unit)
+        if report is not None and count > before and point.is_finite:
+            report(point.x, point.value)
+            continue
         if not point.is_finite:
             return Outcome(point, False, not_finite(f"after {count} steps") + ", unless lr is simply too large", count)
         model = measured(landscape, point, negligible_gain(landscape, point, tolerance))

@@ -14,8 +14,10 @@ import numpy as np
 from gradkiln.functions import namespace as gk
 from gradkiln.solvers.curvature import gauss_newton, measured
 from gradkiln.solvers.differences import fill_in, power_of_two
+from gradkiln.solvers.failures import rejecting_failures
 from gradkiln.solvers.flatten import Packing, scipy_optimize
 from gradkiln.solvers.landscape import FEW_PARAMETERS, Array, Box, Landscape, Point
+from gradkiln.solvers.losses import RobustLoss
 from gradkiln.solvers.optimality import LEVEL, Verdict, default_tolerance, judge, negligible_gain
 from gradkiln.solvers.restarts import converge
 from gradkiln.staging import function as staging
@@ -39,7 +41,7 @@ class LeastSquaresFit:
     standard_errors: Any
     """Nested like `x`. Infinite for a parameter that the data do not determine, and zero for a fixed one."""
     cost: float
-    """Half the sum of the squared residuals."""
+    """Half the sum of the squared residuals, or of their robust loss."""
     success: bool
     """Whether `x` passes a test of optimality that does not depend on units."""
     message: str
@@ -60,6 +62,8 @@ def least_squares(
     args: Any = (),
     *,
     bounds: Any = None,
+    loss: str = "linear",
+    f_scale: float = 1.0,
     tol: float = 1e-15,
     max_nfev: int | None = None,
     absolute_sigma: bool = False,
@@ -71,6 +75,8 @@ def least_squares(
     until the cost or the parameters change by less than the fraction `tol`, or for `max_nfev` evaluations (by default
     2,000 per parameter). `success` is the test of `minimize`, at the square root of `tol` if that is looser.
     `bounds` is (lower, upper), each None, a number, or nested like `x0`. Equal bounds hold a number fixed.
+
+    `loss` may be SciPy's "soft_l1", "huber", "cauchy" or "arctan", which discount residuals beyond `f_scale`.
 
     The noise behind the standard errors is estimated from the residuals. Pass `absolute_sigma=True` if each is
     already divided by its known standard deviation.
@@ -92,21 +98,35 @@ def least_squares(
         raise ValueError(f"least_squares: got max_nfev={max_nfev}; it must be at least 1")
     box = Box(packing, bounds)
     budget = _EVALUATIONS_PER_NUMBER * box.start.size if max_nfev is None else max_nfev
-    with np.errstate(all="ignore"):  # A trial point may overflow or leave the domain; a nearer one is then tried.
-        problem = _Problem(box, vector_of, jit)
+    robust = None if loss == "linear" else RobustLoss(loss, f_scale)
+    with np.errstate(all="ignore"):
+        try:
+            with rejecting_failures():
+                plain = _Problem(box, vector_of, jit)
+        except ValueError:
+            vector_of(gk.asarray(box.whole(box.start)))  # The start is no trial, so a solve that fails there says why.
+            raise
+    # A trial point may overflow, leave the domain or make a solve fail; a nearer one is then tried.
+    with np.errstate(all="ignore"), rejecting_failures():
+        problem = plain if robust is None else _Problem(box, lambda vector: robust(vector_of(vector)), jit)
         run, examine = partial(problem.run, optimize, tol), partial(problem.examine, tol)
         found = converge(problem.landscape, run, examine, budget - 1, "function evaluations")
         x = box.whole(found.point.x)
-        errors, jacobian = problem.residuals(x), problem.jacobian(x)
-        readings = jacobian[~problem.masked(x, errors, jacobian)][:, box.free]
+        errors, jacobian = plain.residuals(x), plain.jacobian(x)
+        counted = errors if robust is None else problem.residuals(x)
+        is_reading = ~plain.masked(x, errors, jacobian)
     covariance = np.zeros((x.size, x.size))
     if box.free.any():
         noise = None if absolute_sigma else float(errors @ errors)
-        covariance[np.ix_(box.free, box.free)] = _covariance(readings, noise, problem.epsilon)
+        if robust is not None and noise is not None:
+            noise = robust.sum_of_squares(errors[is_reading], int(box.free.sum()))
+        inflation = robust.inflation() if robust is not None and absolute_sigma else 1
+        readings = jacobian[is_reading][:, box.free]
+        covariance[np.ix_(box.free, box.free)] = inflation * _covariance(readings, noise, problem.epsilon)
     return LeastSquaresFit(
         packing.unpack(x),
         packing.unpack(np.sqrt(np.diagonal(covariance)), frozen=gk.zeros_like),
-        float(errors @ errors / 2),
+        float(counted @ counted / 2),
         found.success,
         found.message,
         found.spent + 1,

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gradkiln.solvers.callbacks import Report
 from gradkiln.solvers.landscape import Landscape, Point
 from gradkiln.solvers.optimality import CONVERGED, STALLED, UNSETTLED, Verdict
 
@@ -40,6 +41,7 @@ def converge(
     examine: Callable[[Point], Verdict],
     budget: int,
     counted: str,
+    report: Report | None = None,
 ) -> Outcome:
     """`run` goes downhill from a point within a budget of what is `counted`, and says how much of it was spent.
 
@@ -67,6 +69,8 @@ def converge(
             accepted = point.value
         if verdict.better is not None:
             point, spent = verdict.better, spent + 1
+            if report is not None:
+                report(point.x, point.value)
         if verdict.converged or verdict.dead_end or (verdict.better is None and (stuck or verdict.acceptable)):
             break
         polishing = verdict.better is not None and verdict.as_predicted

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradkiln.solvers.callbacks import Report
 from gradkiln.solvers.curvature import Quadratic, measured, natural_units
 from gradkiln.solvers.differences import fill_in, hessian_product
 from gradkiln.solvers.flatten import scipy_optimize
@@ -53,6 +54,7 @@ def solve(
     tol: float | None,
     options: Mapping[str, Any],
     jit: bool,
+    report: Report | None,
 ) -> Outcome:
     optimize = scipy_optimize(name)
     prepare: Callable[..., Any] = staging.jit if jit else lambda function: function
@@ -102,6 +104,8 @@ def solve(
             settings["hessp"] = lambda at, way: times_hessian(box.nearest(place(at)), way * units) * units / height
         elif method.curvature == "hess":
             settings["hess"] = lambda at: whole_hessian(box.nearest(place(at))) * np.outer(units, units) / height
+        if report is not None:
+            settings["callback"] = lambda at, *_: report((seen := landscape.at(place(at))).x, seen.value)
         found = optimize.minimize(evaluate, np.zeros_like(units), jac=True, method=method.scipy_name, **settings)
         x = np.where(found.x <= lower, box.lower, np.where(found.x >= upper, box.upper, place(found.x)))
         return landscape.at(x), int(found.nit)
@@ -123,7 +127,7 @@ def solve(
     steps = options.get("maxiter")
     if steps is None:
         steps = method.steps or _STEPS_PER_NUMBER * box.start.size
-    return converge(landscape, run, examine, steps, "steps")
+    return converge(landscape, run, examine, steps, "steps", report)
 
 
 def _landscape(box: Box, value_and_gradient: Callable[[Array], tuple[Tensor, Tensor]]) -> Landscape:
