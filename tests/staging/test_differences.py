@@ -107,8 +107,7 @@ def jit(function, *arguments):
 X, LABELS, LINEAR = gk.ones((2, 3)), gk.tensor([0, 1]), nn.Linear(3, 2)
 
 MISTAKES = {
-    "if": (jit(lambda x: x if x.sum() > 0 else -x, X), TypeError, "gk.where or gk.cond"),
-    "while": (jit(lambda x: next(x for _ in range(9) if x.sum() < 1), X), TypeError, "gk.while_loop"),
+    "if, for each example": (jit(gk.vmap(lambda x: x if x.sum() > 0 else -x), X), TypeError, "gk.where or gk.cond"),
     "item": (jit(lambda x: x.sum().item(), X), TypeError, "Return it and read it outside"),
     "format": (jit(lambda x: f"{x.sum():.3f}", X), TypeError, "gk.debug.print"),
     "indexing an array": (jit(lambda index: np.ones(3)[index], LABELS), TypeError, r"gk.tensor\(array\)\[i\]"),

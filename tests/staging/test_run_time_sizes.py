@@ -98,7 +98,7 @@ class TestPython:
     def test_a_question_about_a_size_is_a_guard(self):
         def function(x):
             batch, time, _ = x.shape
-            return x[:, -8:] if time > 5 else -x, time * batch, isinstance(time, int), x[:1].squeeze(), x[:, 1:]
+            return 2 * x[:, -8:] if time > 5 else -x, time * batch, isinstance(time, int), x[:1].squeeze(), x[:, 1:]
 
         assert compare(function, [*SHAPES, (5, 3), (2, 11), (3, 6)]).compile_count == 2
 

@@ -60,17 +60,23 @@ def pristine(**changes: Any) -> setting:
     return setting(**{**vars(Context()), **changes})
 
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
+
+
+def count_as_library(folder: str) -> None:
+    """Have messages look past another package too, for the user's line."""
+    global _libraries
+    _libraries += (folder + os.sep,)
 
 
 def is_library_file(filename: str) -> bool:
-    return filename.startswith(_PACKAGE)
+    return filename.startswith(_libraries)
 
 
 def user_source() -> Source | None:
     """The file and line of the innermost caller outside this package."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_libraries):
         frame = frame.f_back
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
@@ -79,7 +85,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Give a warning at the user's line."""
     frame: FrameType | None = sys._getframe(1)
     level = 2
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_libraries):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, level)
 

@@ -22,6 +22,7 @@ from gradkiln.export.sized_tracing import padded, trace_with_request
 from gradkiln.graph.modes import check_mode
 from gradkiln.graph.naming import StateNames, argument_names, result_names
 from gradkiln.staging.arguments import Arguments, flatten, is_number, is_opaque_in_a_file
+from gradkiln.staging.guests import bridge
 from gradkiln.staging.python.namespace import is_same
 from gradkiln.staging.scope import State
 from gradkiln.staging.sizing import Request
@@ -88,6 +89,8 @@ def _trace(
 ) -> Trace:
     def stand_alone(leaf: Any) -> Any:
         """An example gives a type and a value. Its gradient, and its being state as well, mean nothing in C."""
+        if (torch := bridge()) is not None and torch.is_on_the_cpu(leaf) and torch.can_be_an_input(leaf):
+            return leaf.detach().contiguous().clone().requires_grad_(leaf.requires_grad)
         if not isinstance(leaf, Tensor) or isinstance(leaf, Parameter | Scalar):
             return leaf
         return wrap(constant(value_of("export_c", leaf))).requires_grad_(leaf.requires_grad)
@@ -115,6 +118,12 @@ def _trace_all(calls: Sequence[Call]) -> list[Trace]:
     viewed = {root_of(state.tensor) for trace in traces for state in trace.state if state.tensor._view is not None}
     if changing := viewed & {state.tensor for trace in traces for state in trace.state if state.final is not None}:
         traces = [_trace(*call, changing) for call in calls]  # One function reads a view of what another writes.
+    left_behind = set[Tensor]().union(*[trace.notes.left_behind for trace in traces])
+    if any(trace.notes.taken_as_absent & left_behind for trace in traces):
+        raise ValueError(
+            "export_c: a call would find the gradients that an earlier one leaves, but PyTorch's parameters have none "
+            "now. Start the step with zero_grad(); or to gather gradients over calls, run backward() once first"
+        )
     absent: set[Tensor] = set()
     while True:  # Each round adds at least one of finitely many tensors.
         left = {tensor for trace in traces for tensor, there in trace.gradients_after.items() if there}
@@ -160,6 +169,14 @@ class _Capture:
             for state in trace.state
             if state.gradient_of is not None and state.input in used
         }
+        read = {
+            own.tensor
+            for trace in self.traces
+            for used in [set(trace.body.nodes)]
+            for own in trace.state
+            if own.input in used
+        }
+        self.unread = set[Tensor]().union(*[trace.notes.gradients for trace in self.traces]) - read
         self.writes = [dict(self._writes(name, trace)) for name, trace in zip(calls, self.traces)]
         for trace in self.traces:
             for state in trace.state:
@@ -201,7 +218,7 @@ class _Capture:
 
     def _writes(self, function: str, trace: Trace) -> Iterator[tuple[Variable, Node]]:
         for state in trace.state:
-            if state.final is None:
+            if state.final is None or state.tensor in self.unread:
                 continue
             if state.gradient_of is None:
                 yield self._tensor_variable(state), state.final

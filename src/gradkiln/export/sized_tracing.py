@@ -13,7 +13,8 @@ from gradkiln.core.devices import CPU, moved
 from gradkiln.core.dim import Dim
 from gradkiln.core.node import constant
 from gradkiln.export.limits import Limits, Questions, limits_of, resized
-from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.arguments import Arguments, Kind
+from gradkiln.staging.guests import bridge
 from gradkiln.staging.python.watcher import CannotUndo
 from gradkiln.staging.sizing import Request
 from gradkiln.staging.trace import Trace
@@ -70,6 +71,8 @@ def padded(name: str, trace: Trace, body: Body, trace_at: Callable[[tuple[Any, .
                 leaves[position] = array = resized(moved(node.value, CPU), dim.bind(sizes.shapes[slot], other))
                 if isinstance(given := arguments.leaves[position], Tensor):
                     leaves[position] = wrap(constant(array)).requires_grad_(given.requires_grad)
+                elif arguments.kinds[position] is Kind.GUEST:
+                    leaves[position] = bridge().from_array(array).requires_grad_(given.requires_grad)
         try:
             trace_at(arguments.structure.unflatten(leaves)[0])
         except Exception:

@@ -49,7 +49,7 @@ def _placed(bound: Any, size: Any, step: int) -> Any:
     return first if bound < first else size + first if bound > size + first else bound
 
 
-def _resolve_slice(item: slice, size: Any) -> tuple[Any, int, Any]:
+def resolve_slice(item: slice, size: Any) -> tuple[Any, int, Any]:
     """The start, step and length of a slice along an axis."""
     start, stop, step = _bound(item.start), _bound(item.stop), _bound(item.step)
     if step == 0:
@@ -135,7 +135,7 @@ class _Selection:
             if item is None:
                 view.append(1)
             elif type(item) is slice:
-                start, step, length = _resolve_slice(item, shape[axis])
+                start, step, length = resolve_slice(item, shape[axis])
                 place.append((start, step))
                 box.append(length)
                 view.append(length)

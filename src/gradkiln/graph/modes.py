@@ -17,7 +17,7 @@ def _computation(trace: Trace) -> Any:
 
 
 def _updates_parameters(trace: Trace) -> bool:
-    return any(state.final is not None and is_leaf(state.input) for state in trace.state)
+    return trace.notes.updates_parameters or any(own.final is not None and is_leaf(own.input) for own in trace.state)
 
 
 def check_mode(caller: str, trace: Trace, trace_again: Callable[[], Trace], others: Sequence[Trace] = ()) -> None:
@@ -28,7 +28,10 @@ def check_mode(caller: str, trace: Trace, trace_again: Callable[[], Trace], othe
     modules = [
         owner for owner, name, value in trace.attributes if isinstance(owner, Module) and name == "training" and value
     ]
-    accumulates = any(trace.gradients_after.values()) and any(map(_updates_parameters, others))
+    modules += trace.notes.in_training
+    accumulates = (any(trace.gradients_after.values()) or trace.notes.left_behind) and any(
+        map(_updates_parameters, others)
+    )
     if not modules or accumulates or _updates_parameters(trace):
         return
     cause = None

@@ -63,7 +63,7 @@ class StateNames:
     """Names for tensors and their owners. Those of the largest module are the keys of its `state_dict`."""
 
     def __init__(self, functions: Sequence[Any], traces: Sequence[Trace]) -> None:
-        self._names: dict[int, str] = {}
+        self._names = {id(tensor): name for trace in traces[::-1] for tensor, name in trace.notes.names.items()}
         self.settings: set[Tensor] = set()
         """Learning rates and random keys: no step writes them, but a C program may want to."""
         used = {id(state.tensor) for trace in traces for state in trace.state}

@@ -14,6 +14,7 @@ import numpy as np
 from gradkiln.core.dtypes import SUPPORTED, is_numeric
 from gradkiln.core.node import Node, constant
 from gradkiln.functions.interchange import tensor
+from gradkiln.staging.guests import bridge
 from gradkiln.staging.python.places import is_built_in
 from gradkiln.tensors import tree
 from gradkiln.tensors.operands import Parameter, Scalar, array_from
@@ -49,6 +50,23 @@ def _register(kind: type) -> None:
         tree.register(kind, split, join, namespaces=[tree.FOR_CALLS])
 
 
+def _register_batch(kind: type) -> None:
+    """Of its attributes the function gets the plain ones. Any other, such as a tokeniser's offsets, is not there."""
+
+    def split(batch: Any) -> tuple[Any, ...]:
+        plain = tuple(entry for entry in vars(batch).items() if entry[1] is None or type(entry[1]) in (bool, int, str))
+        return (batch.data,), plain, ("data",)
+
+    def join(plain: Any, parts: Iterable[Any]) -> Any:
+        batch: Any = object.__new__(kind)
+        vars(batch).update(plain, data=next(iter(parts)))
+        return batch
+
+    _registered.add(kind)
+    if not tree.is_registered(kind):
+        tree.register(kind, split, join, namespaces=[tree.FOR_CALLS])
+
+
 def is_record(value: Any) -> bool:
     """A dataclass or a `SimpleNamespace`."""
     if not hasattr(type(value), "__dataclass_fields__"):
@@ -71,13 +89,17 @@ def _holds_arrays(value: Any) -> bool:
         return any(map(_holds_arrays, fields_of(value).values()))
     if _is_collection(value) or isinstance(value, tuple):
         value = next(iter(value.values() if isinstance(value, dict) else value), None)
-    return isinstance(value, Tensor | np.ndarray)
+    return isinstance(value, Tensor | np.ndarray) or hasattr(type(value), "__torch_dispatch__")
 
 
 def is_opaque(value: Any) -> bool:
     """Modules, and dataclasses that hold one, are state that a compiled function finds by itself."""
     if not is_record(value):
-        return isinstance(value, Stateful)
+        if isinstance(value, collections.UserDict) and _holds_arrays(value.data):
+            if type(value) not in _registered:
+                _register_batch(type(value))
+            return False
+        return isinstance(value, Stateful | collections.UserDict)
     fields = fields_of(value).values()
     if any(isinstance(field, Stateful) for field in fields) or _leads_back(value, (id(value),)):
         return True
@@ -92,7 +114,7 @@ def is_opaque_in_a_file(value: Any) -> bool:
     """There a dataclass without arrays is a set of constants."""
     if is_opaque(value) or not is_record(value):
         return is_opaque(value)
-    return not any(isinstance(leaf, Tensor | np.ndarray) for leaf in flatten(value)[0])
+    return not any(map(_holds_arrays, flatten(value)[0]))
 
 
 def flatten(value: Any, is_leaf: Callable[[Any], bool] = is_opaque) -> tuple[list[Any], Any]:
@@ -141,6 +163,7 @@ class Kind(enum.Enum):
     TENSOR = enum.auto()
     NUMBER = enum.auto()  # A float or a NumPy scalar.
     ARRAY = enum.auto()
+    GUEST = enum.auto()  # PyTorch's tensor, which stays one.
     CONVERTED = enum.auto()  # Another array library's tensor, which arrives as a tensor.
 
 
@@ -164,6 +187,8 @@ def _kind_of(leaf: Any) -> Kind:
         # Another byte order changes no meaning. A mask, a matrix or another type does.
         is_swapped = type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.isnative and is_numeric(leaf.dtype)
         return Kind.CONVERTED if is_swapped else Kind.CONSTANT
+    if hasattr(type(leaf), "__torch_dispatch__") and (torch := bridge()) is not None and torch.is_on_the_cpu(leaf):
+        return Kind.GUEST if torch.can_be_an_input(leaf) else Kind.CONSTANT
     return Kind.CONVERTED if hasattr(type(leaf), "__array__") and hasattr(type(leaf), "__dlpack__") else Kind.CONSTANT
 
 
@@ -215,11 +240,13 @@ class Arguments:
 
 
 def _zeros(kind: Kind, shape: Any, dtype: Any) -> Callable[[], Any]:
-    convert = tensor if kind is not Kind.ARRAY else np.asarray
+    convert = bridge().from_array if kind is Kind.GUEST else tensor if kind is not Kind.ARRAY else np.asarray
     return lambda: convert(np.zeros(shape, dtype))
 
 
 def _node_for(leaf: Any, kind: Kind) -> Node:
+    if kind is Kind.GUEST:
+        return constant(bridge().array_of(leaf))
     if kind is not Kind.TENSOR:
         # An array is not copied: it is read during the call and then dropped.
         return constant(array_from("jit", leaf) if kind is Kind.CONVERTED else np.asarray(leaf))

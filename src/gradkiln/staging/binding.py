@@ -16,8 +16,10 @@ from gradkiln.core.context import AUTOGRAD
 from gradkiln.core.memory import allocate
 from gradkiln.core.node import Node, constant, evaluated_call, result, stop_gradient
 from gradkiln.primitives.control.calls import CALL, Runner
+from gradkiln.primitives.control.host import OtherPath
 from gradkiln.staging.aliasing import Writes
 from gradkiln.staging.arguments import Kind, entries, refill
+from gradkiln.staging.branches import with_guards_in_order
 from gradkiln.staging.natives import Natives
 from gradkiln.staging.padding import Fit, Padding
 from gradkiln.staging.python.namespace import Namespace, is_plain, is_same
@@ -48,7 +50,11 @@ class Binding:
         self.runs = 0  # Of those that were not direct.
         arguments, tensors = trace.arguments, [state.tensor for state in trace.state]
         self._has_gpu_argument = any(devices.is_on_gpu(node.value) for node in arguments.nodes)
-        self.use = natives.find(trace.padded or trace.body, trace.updates, self._device_for(tensors))
+        compiled = with_guards_in_order(trace.padded or trace.body)
+        self.use = natives.find(compiled, trace.updates, self._device_for(tensors))
+        self.link, self.branches_at = trace.link, [guard.source for guard in trace.guards]
+        if self.link is not None:
+            self.link.engine = derived.function
         self.executable = self.use.native.executable
         self.argument_count = trace.argument_count
         self.padding = Padding(trace.sizes, trace.body, trace.result_count) if trace.sizes else None
@@ -161,6 +167,8 @@ class Binding:
         alarm, executable = self.alarm, self.executable
         if executable.is_running:
             raise RuntimeError("jit: a host callback called the compiled function that it belongs to; call another")
+        if (link := self.link) is not None:
+            link.prepare()
         is_ready, tensors = alarm.is_ready, self._fetch()
         if not is_ready:
             alarm.has_rung = False
@@ -205,12 +213,15 @@ class Binding:
             if self._differentiable:
                 self.state_nodes = operands[self.argument_count :]
                 self.attach_derivative(operands, call.results, fit.sizes)
+            if link is not None:
+                link.commit(call, started)
             self._commit(call, contents)
             return call
 
         # Ctrl-C is raised as native code returns, with the state already updated. The rest must then be done too,
         # so the status is stored without a step of Python in between.
         statuses: list[int] = []
+        started = None if link is None else link.start(leaves)
         try:
             statuses.extend(map(operator.call, [executable.call]))
             if statuses[0]:
@@ -219,6 +230,11 @@ class Binding:
         except BaseException as error:
             if statuses == [0] and not isinstance(error, Exception):
                 finish()
+            elif statuses != [0] and link is not None:
+                link.abandon(started)
+            if isinstance(error, OtherPath):
+                alarm.is_ready = not (alarm.has_rung or is_first)
+                return MISS
             raise
         self.runs += 1
         alarm.is_ready = not (alarm.has_rung or is_first)  # So the second call is counted.

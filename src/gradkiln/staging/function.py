@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, U
 
 from gradkiln.core.body import Body
 from gradkiln.staging.binding import MISS
+from gradkiln.staging.guests import bridge
 from gradkiln.staging.python.authors import Author, author_of_class
 from gradkiln.staging.sizing import Request
 from gradkiln.staging.versions import Summary, Versions
@@ -215,8 +216,9 @@ def jit(
         return functools.partial(jit, check=check, dynamic_axes=dynamic_axes, max_sizes=max_sizes)
     if not callable(function):
         raise TypeError(f"jit: got {type(function).__name__}; pass a function or a module")
+    bridge()  # It tells whose classes are PyTorch's.
     if not isinstance(function, Stateful) and (
-        isinstance(function, type) or author_of_class(type(function)) is not Author.USER
+        isinstance(function, type) or author_of_class(type(function)) not in (Author.USER, Author.GUEST)
     ):
         return Compiled(function, check, request)
     _register_modules()

@@ -11,7 +11,7 @@ from gradkiln.core.dtypes import is_float
 from gradkiln.staging.arguments import is_run_time_number
 from gradkiln.staging.python.namespace import is_same
 from gradkiln.staging.python.places import Place
-from gradkiln.staging.python.reach import ATOMS
+from gradkiln.staging.python.walk import ATOMS
 
 _MOST_ENTRIES = 32
 _TRACES_BETWEEN_TRIALS = 8
@@ -28,11 +28,17 @@ def _is_flat(entries: tuple[Any, ...]) -> bool:
     return len(others) < len(entries) <= _MOST_ENTRIES and all(type(entry) in ATOMS for entry in others)
 
 
+class Unrepeatable(Exception):
+    """Gives up a trace for one that serves its own call alone. Its arguments are the action and the remedy."""
+
+
 class Habits:
     def __init__(self) -> None:
         self.had_effects = False  # The last trace had, so the next need not look closely.
         self.needs_real_values = False  # Some code that it calls refuses stand-ins.
         self.real: Container[int] = set()  # The positions of the arguments that get no stand-in.
+        self.sure_effect: tuple[str, str] | None = None  # An action and its remedy: the next trace serves one call.
+        self.guests_places: dict[Hashable, Any] = {}  # What the guest remembers of them.
         self._real_traces = 0
         self._floats: dict[Hashable, Any] = {}
         self._changing: set[Hashable] = set()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkiln.backends.executable import Executable, contiguous
+from gradkiln.backends.numpy import NumpyExecutable
 from gradkiln.backends.selection import make_executable
 from gradkiln.core import devices
 from gradkiln.core.body import Body
@@ -26,7 +27,8 @@ class Native:
     def __init__(self, outline: Outline, updates: Mapping[int, int], device: str, lifted: frozenset[int]) -> None:
         self.lifted, self.values = lifted, outline.values()
         self.relays = [Relay() for _ in outline.callbacks]
-        self.executable: Executable = make_executable(outline.generalized(lifted, self.relays), updates, device)
+        body = outline.generalized(lifted, self.relays)
+        self.executable = make_executable(body, updates, device) if body.nodes else NumpyExecutable(body, updates)
         self.turn = RankedLock()
         self.peers: weakref.WeakSet[Executable] | None = None  # Those that share its turn and its arena.
         self.user: Alarm | None = None  # Of the version whose state is in the slots.
@@ -94,7 +96,7 @@ class Natives:
             if native is None:
                 lifted = like[-1].lifted | like[-1].differences(values) if like else frozenset()
                 like.append(native := Native(outline, updates, device, lifted))
-                self.compile_count += 1
+                self.compile_count += bool(body.nodes)
                 if not native.executable.calls_host:  # Or else its callback might call another version.
                     native.turn, native.peers = self._turn, self._peers
         finally:

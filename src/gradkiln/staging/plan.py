@@ -18,6 +18,7 @@ from gradkiln.backends.executable import NOT_CONTIGUOUS
 from gradkiln.core.context import context
 from gradkiln.core.devices import CPU
 from gradkiln.core.node import constant
+from gradkiln.primitives.control.host import OtherPath
 from gradkiln.staging.arguments import Kind, is_mutable
 from gradkiln.staging.binding import MISS, Binding
 from gradkiln.staging.habits import is_float_value
@@ -41,7 +42,7 @@ _UNSHARED = sys.getrefcount(_PROBE[0])
 
 
 def write_plan(trace: Trace, binding: Binding, names: Namespace) -> Plan:
-    return _Writer(trace, binding, names).build()
+    return Writer(trace, binding, names).build()
 
 
 def _release_all(locks: Sequence[threading.RLock]) -> None:
@@ -58,7 +59,7 @@ def _is_strided(tensor: Tensor) -> bool:
     return (layout := layout_of(tensor)) is not None and not is_contiguous(layout)
 
 
-class _Writer:
+class Writer:
     def __init__(self, trace: Trace, binding: Binding, names: Namespace) -> None:
         self.trace, self.binding, self.names, self.name = trace, binding, names, names.name
         self.tests: list[str] = []  # Statements, which may raise or return `MISS`.
@@ -123,10 +124,12 @@ class _Writer:
         self.require(is_typed)
         if position in self.trace.twins:
             self.require(f"{variable} is {self.leaves[self.trace.twins[position]]}")
-        elif self.trace.watcher.reach.names.compares_identity and kind is not Kind.NUMBER:
+        elif self.trace.watcher.reach.names.compares_identity and kind not in (Kind.NUMBER, Kind.GUEST):
             alike = [own for own, other in zip(self.leaves[:-1], arguments.leaves) if type(other) is type(leaf)]
             self.require("True", *[f"{variable} is not {other}" for other in alike])
         slot = arguments.inputs[position]
+        if kind is Kind.GUEST:
+            return None
         if kind is Kind.NUMBER:
             self.values[slot], self.numbers[slot] = variable, arguments.nodes[slot].dtype
         elif kind is not Kind.TENSOR:
@@ -159,7 +162,7 @@ class _Writer:
             self.require(f"{self.name(is_leaf)}({variable}) == {is_leaf(node)}")
 
     def _require_type(self, slot: int) -> None:
-        own, (shape, dtype) = self.values[slot], map(self.name, self.trace.arguments.nodes[slot].type)
+        own, (shape, dtype) = self.values[slot], map(self.name, self.trace.body.inputs[slot].type)
         varies = self.trace.sizes is not None and slot in self.trace.sizes.shapes
         self.require(
             "True" if varies else f"{own}.shape == {shape}", f"({own}.dtype is {dtype} or {own}.dtype == {dtype})"
@@ -167,6 +170,8 @@ class _Writer:
 
     def _lifted(self) -> None:
         for slot, (place, index, value) in enumerate(self.trace.lifted, len(self.trace.arguments.nodes)):
+            if place is None:
+                continue
             expression = place.expression(self.names)
             if index is not None and not any(map(is_float_value, place.value[:index])):
                 self.require(
@@ -222,7 +227,24 @@ class _Writer:
             first = f"{name(spares)}[0]"
             held = f"references({first}) != {_UNSHARED} or references({first}.value) != {_UNSHARED}"
             lines, node = [f"{name(spares.reverse)}()", f"if {held}: {first} = {node}"], first
-        return [*lines, f"r{index} = new(Tensor)", f"r{index}._node = o{index} = {node}"]
+        return [*lines, f"o{index} = {node}"]
+
+    def _wrapped(self, index: int) -> list[str]:
+        link = self.trace.link
+        if link is not None and link.is_plain and index in link.converted:
+            return [f"r{index} = {self.name(link.convert)}(o{index}.value)"]
+        return [f"r{index} = new(Tensor)", f"r{index}._node = o{index}"]
+
+    def _attempt(self, lines: list[str]) -> list[str]:
+        """The lines that run native code, with what must come before them, and after a failure."""
+        link, handlers = self.trace.link, []
+        if self.trace.guards:
+            abandon = [" link.abandon(started)"] * (link is not None)
+            handlers += [f"except {self.name(OtherPath)}:", *abandon, " return MISS"]
+        if link is not None:
+            handlers += ["except Exception:", " link.abandon(started)", " raise"]
+        start = [f"started = link.start([{', '.join(self.leaves)}])"] * (link is not None)
+        return [*start, "try:", *[f" {line}" for line in lines], *handlers] if handlers else lines
 
     def _direct_call(self) -> list[str]:
         trace, binding, name = self.trace, self.binding, self.name
@@ -243,23 +265,27 @@ class _Writer:
             arrays[len(executable.body.inputs) + index] = name(padded[index]) if index in padded else f"o{index}.value"
         given, results = ", ".join(arrays.values()), [f"r{index}" for index in range(len(executable.result_types))]
         native = name(executable.caller(list(arrays)))
-        lines += [
-            f"if status := {native}({given}):",
-            f" if status == {NOT_CONTIGUOUS}: status = {native}(*map(contiguous, [{given}]))",
-            " if status: executable.raise_failure(status)",
-        ]
-        for index in padded:
-            lines += [f"r{index} = new(Tensor)", f"r{index}._node = constant(fit.results[{index}].copy())"]
+        lines += self._attempt(
+            [
+                f"if status := {native}({given}):",
+                f" if status == {NOT_CONTIGUOUS}: status = {native}(*map(contiguous, [{given}]))",
+                " if status: executable.raise_failure(status)",
+            ]
+        )
+        lines += [f"o{index} = constant(fit.results[{index}].copy())" for index in padded]
+        lines += [line for index in range(len(results)) for line in self._wrapped(index)]
         sizes = ", sizes=fit.sizes" if padding else ""
         if trace.differentiable:
             kept = [own if slot in self.nodes else f"constant({name(np.array)}({own}))" for slot, own in self._inputs()]
             operands = ", ".join([*kept, "*binding.state_nodes"])
             lines.append(f"binding.attach_derivative(({operands},), [{', '.join(results)}]{sizes})")
-        if trace.returned.structure.is_leaf() and trace.returned.results:
+        commits = trace.link is not None and not trace.link.is_plain
+        if trace.returned.structure.is_leaf() and trace.returned.results and not commits:
             return [*lines, f"return r{trace.returned.results[0]}"]
-        parts = [results, self.leaves, self.containers] if trace.needs_arguments else [results]
+        parts = [results, self.leaves, self.containers] if trace.needs_arguments or commits else [results]
         call = ", ".join(f"[{', '.join(part)}]" for part in parts)
-        return [*lines, f"return {name(trace.returned.fill)}({name(Call)}({call}{sizes}))"]
+        lines += [f"call = {name(Call)}({call}{sizes})", *["link.commit(call, started)"] * commits]
+        return [*lines, f"return {name(trace.returned.fill)}(call)"]
 
     def _inputs(self) -> list[tuple[int, str]]:
         return sorted(self.values.items())
@@ -271,6 +297,7 @@ class _Writer:
             for own, kind in zip(self.leaves, self.trace.arguments.kinds):
                 is_apart = f"{name(root_of)}({own}) not in binding.written"
                 ready += [f"({own}._cell is None is {own}._view or {is_apart})"] * (kind is Kind.TENSOR)
+        ready += [] if self.trace.link is None else self.trace.link.readiness(self)
         locks = [ranked.lock for ranked in binding.locks]
         release = [f"try: {name(locks[0].release)}()", "except RuntimeError: pass"]
         return [
@@ -292,6 +319,10 @@ class _Writer:
         self.require(*[f"mode[{mode!r}] == {self.name(getattr(context, mode))}" for mode in modes])
         self._match("positional", arguments.positional, is_given=True)
         self._match("keywords", arguments.keywords, is_given=True)
+        for slot, array in ({} if self.trace.link is None else self.trace.link.write_tests(self)).items():
+            self.values[slot] = self.bind(array or "None")
+            if array:
+                self._require_type(slot)
         if (sizes := self.trace.sizes) is not None:
             self.require(
                 f"{self.name(sizes.serves)}({', '.join(f'{self.values[slot]}.shape' for slot in sizes.shapes)})"
@@ -312,4 +343,5 @@ class _Writer:
         names.values.update(context=context, MISS=MISS, Tensor=Tensor, constant=constant, references=sys.getrefcount)
         names.values.update(binding=binding, alarm=binding.alarm, executable=executable, new=object.__new__)
         names.values.update(empty=executable.empty, contiguous=executable.contiguous, held=names.held)
+        names.values.update(link=self.trace.link)
         return names.define(["def plan(positional, keywords, other):", *[f" {line}" for line in lines]])

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gradkiln.core.dim import exposed
 from gradkiln.core.node import Node, placeholder
 from gradkiln.staging.arguments import own_attributes
+from gradkiln.staging.branches import Branches
 from gradkiln.staging.python.authors import Author, author_of_class
 from gradkiln.staging.python.places import ClassAttribute, Item, Place, class_attribute
 from gradkiln.staging.python.watcher import Watcher
@@ -15,7 +17,7 @@ from gradkiln.tensors.operands import Parameter, Scalar
 from gradkiln.tensors.scope import ABSENT, Scope, StreamPosition, attributes
 from gradkiln.tensors.sharing import View, root_of
 from gradkiln.tensors.stateful import Stateful, is_member
-from gradkiln.tensors.tensor import Tensor, own_grad, read_in
+from gradkiln.tensors.tensor import Tensor, own_grad, read, read_in
 
 
 @dataclass
@@ -71,9 +73,11 @@ class _Attributes(dict[str, Any]):
 class JitScope(Scope):
     """`lift` may give a stand-in for a float. The `pinned` tensors are state by their identity."""
 
-    def __init__(self, watcher: Watcher, lift: Callable[[Place], Any], pinned: frozenset[Tensor]) -> None:
+    def __init__(
+        self, watcher: Watcher, branches: Branches, lift: Callable[[Place], Any], pinned: frozenset[Tensor]
+    ) -> None:
         super().__init__("jit")
-        self.watcher, self.lift, self.pinned = watcher, lift, pinned
+        self.watcher, self.branches, self.lift, self.pinned = watcher, branches, lift, pinned
         self.created: dict[int, Any] = {}
         self.as_read: dict[tuple[int, str], Any] = {}
         self.found: dict[tuple[int, str], Any] = {}  # Attributes as the function sees them.
@@ -94,10 +98,35 @@ class JitScope(Scope):
         for name, value in list(vars(self).items()):
             if isinstance(value, dict | list | set):
                 setattr(self, name, type(value)())
-        del self.watcher, self.lift, self.pinned
+        del self.watcher, self.branches, self.lift, self.pinned
 
     def peek(self, tensor: Tensor) -> None:
         return None
+
+    def decide(self, tensor: Tensor) -> bool | None:
+        node = read(tensor)
+        if node.value is not None:
+            return None
+        if any(size != 1 for size in exposed(node.shape)):
+            raise ValueError(
+                f"bool (as in `if tensor:`): a tensor of shape {node.shape} does not have exactly one element; reduce "
+                "it first (sum, any, all)"
+            )
+        return self.watcher.unwatched(self.branches.decide, node)
+
+    def adopt_guest(self, value: Any) -> Tensor | None:
+        guest = self.watcher.guest
+        return guest.tensor_for(value) if guest is not None and guest.owns(value) else None
+
+    def input_value(self, node: Node) -> Any:
+        """What a placeholder for state holds in this call."""
+        for state, _ in self.stand_ins:
+            if state.input is node:
+                return read_in(None, state.tensor).value
+        for tensor, own in self.gradient_inputs.items():
+            if own is node:
+                return read_in(None, own_grad(tensor)).value  # type: ignore[arg-type]
+        return next(self.outer[tensor].value for tensor, own in self.captured.items() if own is node)
 
     def follows_root(self, view: View, outer: Node) -> bool:
         """A derivative must reach the root."""

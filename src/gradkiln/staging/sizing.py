@@ -15,6 +15,7 @@ from gradkiln.core import dim
 from gradkiln.core.dim import Dim
 from gradkiln.core.shapes import Shape, normalize_axis
 from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.python.authors import guest_bases
 from gradkiln.staging.sizes import Sizes
 from gradkiln.tensors.stateful import Stateful
 
@@ -37,7 +38,9 @@ def _next_bound(size: int) -> int:
 
 
 def positional_names(function: Any) -> list[str]:
-    called: Any = getattr(function, "forward", None) if isinstance(function, Stateful) else None
+    called: Any = (
+        getattr(function, "forward", None) if isinstance(function, Stateful) or guest_bases(type(function)) else None
+    )
     try:
         parameters = inspect.signature(called or function).parameters
     except (TypeError, ValueError):  # Some built-in functions have no signature.

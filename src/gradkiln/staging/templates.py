@@ -19,6 +19,7 @@ from gradkiln.core.dim import Dim, bind, plain
 from gradkiln.core.node import Node, constant
 from gradkiln.functions.interchange import tensor as tensor_from
 from gradkiln.staging.arguments import flatten, is_opaque, own_attributes
+from gradkiln.staging.guests import Guest
 from gradkiln.staging.python.namespace import is_plain
 from gradkiln.staging.stand_ins.base import is_live, is_stand_in
 from gradkiln.tensors.lenses import Gather, Lens
@@ -70,7 +71,10 @@ class Outputs:
     of what existed before the trace. For a file every tensor is a plain result.
     """
 
-    def __init__(self, scope: Scope, given: dict[int, Maker], old: Container[int], *, is_for_a_file: bool) -> None:
+    def __init__(
+        self, scope: Scope, given: dict[int, Maker], old: Container[int], guest: Guest | None, *, is_for_a_file: bool
+    ) -> None:
+        self._guest = guest
         self.nodes: list[Node] = []
         self.arrays: set[int] = set()  # The results whose memory is handed out as a NumPy array.
         self.leaves: list[Node] = []  # Those that the function made to require a gradient.
@@ -132,7 +136,7 @@ class Outputs:
             return functools.partial(_size, plain(leaf))
         if isinstance(leaf, Tensor):
             return self._tensor(leaf) if leaf._scope is not None else None
-        if id(leaf) in self._old or _is_immutable(leaf):
+        if id(leaf) in self._old or is_immutable(leaf) or (self._guest is not None and self._guest.claims(leaf)):
             return None
         if type(leaf) is np.ndarray and not leaf.dtype.hasobject and not self._is_shared(leaf.base):
             if (memory := id(leaf if leaf.base is None else leaf.base)) not in self._new_arrays:
@@ -175,7 +179,7 @@ class Outputs:
             marks["source"] = self._maker(found[0]), found[1].kind, self._lens(found[1].lens)
         fields = {name: value for name, value in vars(tensor).items() if name in ("_pair", "_layout") and value}
         fields |= own_attributes(tensor)
-        self.novelties += [value for value in own_attributes(tensor).values() if not _is_immutable(value)]
+        self.novelties += [value for value in own_attributes(tensor).values() if not is_immutable(value)]
         if not (marks or fields or is_own_leaf(tensor)) and type(tensor) is Tensor:
             return index
         return functools.partial(_marked, index, type(tensor), is_own_leaf(tensor), fields, **marks)
@@ -203,7 +207,7 @@ def _is_traced(leaf: Any) -> bool:
     return is_stand_in(leaf) or isinstance(leaf, Tensor)
 
 
-def _is_immutable(leaf: Any) -> bool:
+def is_immutable(leaf: Any) -> bool:
     if type(leaf) is types.FunctionType:
         return leaf.__closure__ is None
     if type(leaf) is slice:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradkiln.core.body import Body
+from gradkiln.core.node import Node
 from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.guests import FileNotes, Link
 from gradkiln.staging.python.places import Place
 from gradkiln.staging.python.watcher import Effect, Watcher
 from gradkiln.staging.scope import State
@@ -17,9 +19,12 @@ from gradkiln.tensors.tensor import Tensor
 
 
 class Lifted(NamedTuple):
-    """A float from Python's state that is a run-time input: the value of `place`, or an `entry` of that."""
+    """A float from Python's state that is a run-time input: the value of `place`, or an `entry` of that.
 
-    place: Place
+    With no place it is the array of a guest's tensor, which the link finds.
+    """
+
+    place: Place | None
     entry: int | None
     value: Any
 
@@ -32,6 +37,8 @@ class Trace:
     watcher: Watcher
     sizes: Sizes | None
     padded: Body | None = None  # With run-time sizes: the body that is compiled, which takes them last.
+    link: Link | None = None
+    guards: list[Node] = field(default_factory=list)  # The checks that stand for `if tensor:`.
     returned: Template = field(init=False)
     body: Body = field(init=False)
     state: list[State] = field(default_factory=list)
@@ -70,6 +77,10 @@ class Trace:
     @property
     def is_reusable(self) -> bool:
         return not self.effects and self.watcher.reach.is_complete
+
+    @property
+    def notes(self) -> FileNotes:
+        return FileNotes() if self.link is None else self.link.notes
 
     @property
     def variables(self) -> list[tuple[str, Any]]:

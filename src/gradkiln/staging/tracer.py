@@ -27,6 +27,8 @@ from gradkiln.core.node import (
 )
 from gradkiln.core.traversal import ordered
 from gradkiln.staging.arguments import Arguments, Kind, entries, flatten_call, own_attributes
+from gradkiln.staging.branches import Branches, is_guard
+from gradkiln.staging.guests import Guest, bridge
 from gradkiln.staging.habits import Habits, is_float_value
 from gradkiln.staging.python.authors import Author, author_of
 from gradkiln.staging.python.escapes import Escapes
@@ -60,14 +62,20 @@ def _attribute_state(number: int, call: Call) -> Any:
 
 
 class Tracer:
-    """One attempt. Without `habits` it is for a file."""
+    """One attempt. Without `habits` it is for a file, and may take the other path at the branch that is `flipped`."""
 
     def __init__(
-        self, arguments: Arguments, habits: Habits | None, pinned: frozenset[Tensor], sizes: Sizes | None
+        self,
+        arguments: Arguments,
+        habits: Habits | None,
+        pinned: frozenset[Tensor],
+        sizes: Sizes | None,
+        flipped: int | None = None,
     ) -> None:
-        self.arguments, self.habits = arguments, habits
+        self.arguments, self.habits, self.pinned = arguments, habits, pinned
         self.watcher = Watcher(self._lift, is_hasty=habits is not None and habits.had_effects, must_undo=bool(sizes))
-        self.scope = JitScope(self.watcher, self._lift, pinned)
+        self.branches = Branches(self._input_value, is_for_a_file=habits is None, flipped=flipped)
+        self.scope = JitScope(self.watcher, self.branches, self._lift, pinned)
         self.inputs = Inputs(self.scope, self.watcher, is_strict=habits is None)
         self.trace = Trace(arguments, self.watcher, sizes)
         shapes = {} if sizes is None else sizes.shapes
@@ -81,12 +89,27 @@ class Tracer:
         self.stand_ins: dict[int, Any] = {}  # By position.
         self.pinned_arrays: set[int] = set()
         self.misrepresented: list[Any] = []  # Arguments for which a copy would not do.
+        self.was_refused = False  # Python asked for a value that the trace does not have.
+        self.guest: Guest | None = None if (torch := bridge()) is None else torch.Session(self)
+        self.watcher.guest = self.watcher.reach.guest = self.guest
 
     @property
     def is_reversible(self) -> bool:
         return all(effect.is_reversible for effect in self.watcher.effects)
 
+    def _input_value(self, node: Node) -> Any:
+        values = [*[own.value for own in self.arguments.nodes], *[lifted.value for lifted in self.trace.lifted]]
+        return values[self.placeholders.index(node)] if node in self.placeholders else self.scope.input_value(node)
+
+    def add_input(self, lifted: Lifted, shape: Any, dtype: Any) -> tuple[int, Tensor]:
+        """A further run-time input: its slot, and its tensor."""
+        self.trace.lifted.append(lifted)
+        self.placeholders.append(node := placeholder(shape, dtype))
+        return len(self.placeholders) - 1, self.scope.adopt(node)
+
     def _lift(self, place: Place) -> Any:
+        if self.guest is not None and (passed := self.guest.lift(place)) is not None:
+            return passed
         if self.habits is None or not self.habits.keeps_changing(place):
             return None
         is_tuple, made = isinstance(place.value, tuple), []
@@ -94,9 +117,8 @@ class Tracer:
             if not is_float_value(value):
                 made.append(value)
                 continue
-            self.trace.lifted.append(Lifted(place, index if is_tuple else None, value))
-            self.placeholders.append(node := placeholder((), np.dtype(type(value))))
-            made.append(for_input(self.inputs, len(self.placeholders) - 1, value, self.scope.adopt(node)))
+            slot, tensor = self.add_input(Lifted(place, index if is_tuple else None, value), (), np.dtype(type(value)))
+            made.append(for_input(self.inputs, slot, value, tensor))
         self.watcher.has_stand_ins = True
         return tuple.__new__(type(place.value), made) if is_tuple else made[0]
 
@@ -105,6 +127,10 @@ class Tracer:
         first_of: dict[int, int] = {}
         for position, slot in arguments.inputs.items():
             given, kind, node = arguments.leaves[position], arguments.kinds[position], self.placeholders[slot]
+            if kind is Kind.GUEST:
+                assert self.guest is not None
+                self.leaves[position] = self.guest.enter(position, given, scope.adopt(node))
+                continue
             if (
                 self.habits is not None
                 and kind is not Kind.NUMBER
@@ -141,17 +167,23 @@ class Tracer:
                 contents = list(map(entries, containers))
                 constants = [leaf for leaf, kind in zip(self.leaves, arguments.kinds) if kind is Kind.CONSTANT]
                 roots = (*constants, *{type(container) for container in containers}, function)
-                result = watcher.run(roots, function, positional, keywords)
-                if watcher.has_raised:  # For other sizes there might have been no error.
+                if self.habits is not None and self.habits.sure_effect:
+                    watcher.note(*self.habits.sure_effect)
+                result = watcher.run(roots, self._call, (function, positional, keywords))
+                if watcher.has_raised and example is not None:  # For other sizes there might have been no error.
                     raise UndecidableError("it catches an error that may depend on a size")
                 self._check_stand_ins()
                 self._finish(result, containers, contents)
         except BaseException as error:
+            self.was_refused = error in self.scope.refusals
             watcher.undo(error)
             if isinstance(error, CannotUndo):
                 raise UndecidableError("it uses a file, an iterator or an object written in C") from None
             raise
         finally:
+            if self.guest is not None:
+                self.guest.close()
+            self.branches.close()
             self.inputs.close()
             self.scope.close()
             watcher.reach.close()
@@ -159,13 +191,21 @@ class Tracer:
                 example.is_silent = bool
         return self.trace
 
+    def _call(self, function: Callable[..., Any], positional: Any, keywords: Any) -> Any:
+        if self.guest is None:
+            return function(*positional, **keywords)
+        with self.guest.listening():
+            return self.guest.settle(function(*positional, **keywords))
+
     def _check_stand_ins(self) -> None:
         for refusal in self.scope.refusals:
             place = refusal.__traceback__
             if place is not None and author_of(place.tb_frame.f_globals) is Author.USER:
                 refusal.add_note("The function caught this error, and so went another way than it would without jit.")
                 raise refusal
-        has_floats = self.trace.lifted or any(own.__class__ is float for own in self.stand_ins.values())
+        has_floats = any(own.place for own in self.trace.lifted) or any(
+            own.__class__ is float for own in self.stand_ins.values()
+        )
         is_unmasked = has_floats and "__array__" in self.watcher.reach.names.probed
         if self.habits is not None and self.is_reversible and (is_unmasked or self.watcher.needs_real_values):
             raise TypeError("jit: the function needs real floats and arrays")
@@ -212,7 +252,7 @@ class Tracer:
             for number, (container, old) in enumerate(zip(containers, contents))
             if not _is_unchanged(entries(container), old)
         }
-        outputs = Outputs(scope, self.given, watcher.reach.seen, is_for_a_file=self.habits is None)
+        outputs = Outputs(scope, self.given, watcher.reach.seen, self.guest, is_for_a_file=self.habits is None)
         outputs.expect([result, *stores.values(), *[list(now.values()) for now in changed.values()]])
         trace.returned = outputs.template(result, is_returned=True)
         trace.stores = [(scope.assigned[key], key[1], outputs.template(value)) for key, value in stores.items()]
@@ -229,6 +269,7 @@ class Tracer:
             watcher.note(action, "use tuples, lists, dicts and dataclasses", watcher.first_line)
         if any(own._cell is None and scope.outer[own].serial > self.start for own in scope.written):
             watcher.note("makes new state for an optimiser or a layer", "keep that state", watcher.first_line)
+        trace.link = None if self.guest is None else self.guest.finish(outputs)
         if trace.sizes is not None and not trace.is_reusable:
             raise UndecidableError(f"it {watcher.effects[0].action}" if watcher.effects else "it had effects")
         if not trace.is_reusable:
@@ -239,7 +280,10 @@ class Tracer:
         trace.array_results, trace.needs_arguments = outputs.arrays, outputs.needs_arguments
         updates = [state.final for state in trace.state if state.final is not None]
         inputs = self.placeholders + [state.input for state in trace.state]
-        trace.body = Body(inputs, outputs.nodes + updates, scope.effects)
+        is_guarded = trace.is_reusable or self.habits is None
+        trace.guards = self.branches.guards if is_guarded else []
+        effects = [node for node in scope.effects if is_guarded or not is_guard(node)]
+        trace.body = Body(inputs, outputs.nodes + updates, effects)
         trace.differentiable = [index for index, node in enumerate(outputs.nodes) if self._keeps_graph(node)]
         trace.rebound = [number for number, state in enumerate(trace.state) if self._handle(number) in scope.rebound]
         trace.rebound_arguments = [position for position in trace.argument_writes if self._is_rebound(position)]
@@ -274,7 +318,7 @@ class Tracer:
         trace, arguments = self.trace, self.arguments
         for position, slot in arguments.inputs.items():
             kind, start, own = arguments.kinds[position], self.placeholders[slot], self.stand_ins.get(position)
-            if kind is Kind.NUMBER or position in trace.twins:
+            if kind in (Kind.NUMBER, Kind.GUEST) or position in trace.twins:
                 continue
             if own is not None and not is_live(own):
                 if own._value.tobytes() != arguments.leaves[position].tobytes():
@@ -327,7 +371,8 @@ class Tracer:
     def _gather_state(self) -> None:
         trace, scope = self.trace, self.scope
         trace.state = [state for state, _ in scope.stand_ins]
-        trace.state += [self.written.get(tensor) or State(tensor, node) for tensor, node in scope.captured.items()]
+        for tensor, node in scope.captured.items():  # The guest's state is written last.
+            trace.state.append(self.written.get(tensor) or State(tensor, node, final=scope.written.get(tensor)))
         for tensor, after in self.gradients.items():
             before = scope.gradient_inputs.get(tensor)
             if tensor in scope.gradient_inputs:

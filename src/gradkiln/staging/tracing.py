@@ -11,7 +11,8 @@ from gradkiln.core.context import describe_source
 from gradkiln.core.dim import UndecidableError
 from gradkiln.staging.aliasing import Writes
 from gradkiln.staging.arguments import Arguments
-from gradkiln.staging.habits import Habits
+from gradkiln.staging.branches import GoesOn, make_an_error
+from gradkiln.staging.habits import Habits, Unrepeatable
 from gradkiln.staging.outline import Outline
 from gradkiln.staging.sizes import Sizes
 from gradkiln.staging.trace import Trace
@@ -59,6 +60,9 @@ def trace_call(
         tracer = Tracer(arguments, habits, frozenset(own for own in pinned.values() if isinstance(own, Tensor)), sizes)
         try:
             trace = tracer.run(function)
+        except Unrepeatable as error:
+            assert habits is not None
+            return trace_for_one_call(function, arguments, habits, *error.args)
         except TypeError:
             if (
                 habits is None
@@ -77,6 +81,8 @@ def trace_call(
         if habits is not None and isinstance(habits.real, set):
             habits.real |= needed
         if not shared and not (needed and tracer.is_reversible):
+            for number, guard in enumerate(trace.guards if habits is None and tracer.is_reversible else ()):
+                make_an_error(guard, _error_of(Tracer(arguments, None, tracer.pinned, sizes, number), function))
             return trace
         trace.watcher.undo()
         if not tracer.is_reversible:
@@ -87,6 +93,27 @@ def trace_call(
         # What is written, and reached in two ways, must be the same object in both. Each is pinned once.
         pinned = pinned | shared
         arguments = arguments.anew(pinned, () if habits is None else habits.real)
+
+
+def _error_of(tracer: Tracer, function: Callable[..., Any]) -> Exception | None:
+    """What the function itself raises."""
+    try:
+        tracer.run(function).watcher.undo()
+    except GoesOn:
+        return None
+    except Exception as error:
+        return None if tracer.was_refused else error
+    return None
+
+
+def trace_for_one_call(
+    function: Callable[..., Any], arguments: Arguments, habits: Habits, action: str, remedy: str
+) -> Trace:
+    habits.sure_effect = action, remedy
+    try:
+        return trace_call(function, arguments, habits)
+    finally:
+        habits.sure_effect = None
 
 
 def trace_with_sizes(function: Callable[..., Any], arguments: Arguments, habits: Habits, sizes: Sizes) -> Trace | str:

@@ -15,6 +15,8 @@ from gradkiln.core.context import context, describe_source
 from gradkiln.core.locking import holding
 from gradkiln.staging.arguments import Arguments, flatten, is_opaque
 from gradkiln.staging.binding import MISS, Binding
+from gradkiln.staging.branches import MOST_PATHS, too_many_paths
+from gradkiln.staging.guests import bridge
 from gradkiln.staging.habits import Habits
 from gradkiln.staging.natives import Natives
 from gradkiln.staging.notices import Notices
@@ -23,7 +25,7 @@ from gradkiln.staging.plan import Plan, write_plan
 from gradkiln.staging.python.namespace import Namespace
 from gradkiln.staging.sizing import History, Request
 from gradkiln.staging.trace import Trace
-from gradkiln.staging.tracing import trace_call, trace_with_sizes
+from gradkiln.staging.tracing import trace_call, trace_for_one_call, trace_with_sizes
 from gradkiln.tensors.stateful import Stateful
 
 _KEPT_VERSIONS = 64
@@ -83,16 +85,23 @@ class Versions:
         # Inside another trace the function is simply part of it. A transform passes a new copy of a module each time.
         if context.scope is not None or context.inlining or (context.depth and _has_modules(positional, keywords)):
             return self.function(*positional, **keywords)
+        if (torch := bridge()) is not None and torch.is_being_transformed():
+            return self.function(*positional, **keywords)
+        refuted: list[Version] = []  # Those whose branches this call's values do not take.
+        is_borderline = False
         for _ in range(_ATTEMPTS):
-            for version in () if self.check else self.kept[1:]:
+            for version in () if self.check or refuted else self.kept[1:]:
                 if (result := version.plan(positional, keywords, None)) is not MISS:
                     self._notices.traces_in_a_row = 0
                     self._promote(version)
                     return result
-            version, trace, values = self._locked(self._find, positional, keywords)
+            version, trace, values = self._locked(self._find, positional, keywords, refuted, is_borderline)
             result = version.plan(positional, keywords, None) if trace is None else _run_first(version, trace, values)
             if result is not MISS:
                 return result
+            if version.binding.branches_at:
+                refuted.append(version)
+                is_borderline = trace is not None
         raise RuntimeError("jit: another thread changes what the function reads, every time; pass that as an argument")
 
     def _locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -100,23 +109,37 @@ class Versions:
 
     def describe(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Version, Any]:
         """The version for these arguments and the values of its inputs, without running it or any effect."""
-        version, trace, values = self._locked(self._find, positional, keywords)
+        version, trace, values = self._locked(self._find, positional, keywords, [], False)
         if trace is not None:
             trace.watcher.undo()
         return version, values
 
-    def _find(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Version, Trace | None, Any]:
-        """A version that serves the call, its trace if it is new, and the values of its inputs."""
+    def _find(
+        self, positional: tuple[Any, ...], keywords: dict[str, Any], refuted: list[Version], is_borderline: bool
+    ) -> tuple[Version, Trace | None, Any]:
+        """A version that serves the call, its trace if it is new, and the values of its inputs.
+
+        A call `is_borderline` if compiled code and its own trace, which round differently, disagree about a branch.
+        """
         known = None
         for version in self.kept:  # Another thread may just have made it.
+            if any(version is own for own in refuted):
+                continue
             if (values := version.plan(positional, keywords, version.binding.serves)) is not MISS:
                 known = version
                 self._promote(version)
-                if not self.check:
+                if not self.check or version.binding.branches_at:
                     return version, None, values
                 break
+        if len(refuted) >= MOST_PATHS and not is_borderline:
+            raise too_many_paths([version.binding.branches_at for version in refuted])
         self._habits.reconsider()
-        trace = self._trace(Arguments(positional, keywords, is_opaque, real=self._habits.real))
+        arguments = Arguments(positional, keywords, is_opaque, real=self._habits.real)
+        if is_borderline:
+            reason = "branches on a value that rounding can tip", "leave a margin in that test"
+            trace = trace_for_one_call(self.function, arguments, self._habits, *reason)
+        else:
+            trace = self._trace(arguments)
         self.trace_count += 1
         self._habits.had_effects = bool(trace.effects)
         try:
@@ -131,7 +154,7 @@ class Versions:
                 raise
             self._sizing.fix(trace.sizes, trace.sizes.bounds)
             self._notices.of_fixed_sizes("there is no memory for larger sizes")
-            return self._find(positional, keywords)
+            return self._find(positional, keywords, refuted, is_borderline)
         self._promote(version)
         return version, trace, [*trace.arguments.nodes, *[lifted.value for lifted in trace.lifted]]
 

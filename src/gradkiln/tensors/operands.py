@@ -140,6 +140,11 @@ def _examples(data: Any) -> Any:
     return np.zeros(own.shape, own.dtype) if isinstance(own, np.ndarray) else own.__class__(0)
 
 
+def adopted(data: Any) -> Tensor | None:
+    """In a trace, the tensor that stands for one of PyTorch's."""
+    return None if context.scope is None else context.scope.adopt_guest(data)
+
+
 def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:
     """The node for anything that may stand for a tensor, converted to `dtype` if one is given."""
     if isinstance(data, Tensor):
@@ -150,10 +155,14 @@ def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:
         return data.node(default_float() if dtype is None and data.__class__ is float else dtype)
     if isinstance(data, Dim):
         return _size_node(function, data, dtype or dtypes.int64)
+    if (own := adopted(data)) is not None:
+        return node_of(function, own, dtype)
     if isinstance(data, list | tuple) and any(
-        isinstance(leaf, Tensor | Dim | RunTimeValue) for leaf in _typed_leaves(data)
+        isinstance(leaf, Tensor | Dim | RunTimeValue) or adopted(leaf) is not None for leaf in _typed_leaves(data)
     ):
-        if dtype is None and not any(isinstance(leaf, Tensor | Dim) for leaf in _typed_leaves(data)):
+        if dtype is None and all(
+            isinstance(leaf, RunTimeValue | np.ndarray | np.generic) for leaf in _typed_leaves(data)
+        ):
             dtype = array_from(function, _examples(data)).dtype
         parts = promoted(function, *data) if dtype is None else [node_of(function, part, dtype) for part in data]
         if any(part.shape != parts[0].shape for part in parts):

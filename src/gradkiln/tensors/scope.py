@@ -102,6 +102,14 @@ class Scope:
         value = self.outer[tensor].value
         return self.parent.peek(tensor) if value is None and self.parent is not None else value
 
+    def decide(self, tensor: Tensor) -> bool | None:
+        """What `if tensor:` gives, if this scope can follow a value that is only computed at run time."""
+        return None
+
+    def adopt_guest(self, value: Any) -> Tensor | None:
+        """The tensor that stands for another library's, if the trace follows that library."""
+        return None if self.parent is None else self.parent.adopt_guest(value)
+
     def may_differentiate(self, node: Node) -> bool:
         """Whether a transform around this body could reach `node` through the body's inputs, whose tapes are hidden."""
         if not (self.hides_tapes and self._is_under_transform):

@@ -208,6 +208,8 @@ class Tensor(Attached):
         return _single("item", self)
 
     def __bool__(self) -> bool:
+        if context.scope is not None and (answer := context.scope.decide(self)) is not None:
+            return answer
         return bool(_single("bool (as in `if tensor:`)", self))
 
     def __int__(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkiln.core.basics import beside, cast, reshape, where
 from gradkiln.core.dim import has_dims, plain
-from gradkiln.core.dtypes import int64, lowest
+from gradkiln.core.dtypes import highest, int64, lowest
 from gradkiln.core.node import Node, constant, scalar
 from gradkiln.core.shapes import kept_shape
 from gradkiln.functions.manipulation import resized
@@ -20,9 +20,10 @@ from gradkiln.nn.functional.convolution import Sizes, check_fit, sliding, spatia
 from gradkiln.nn.functional.padding import Widths, padded
 from gradkiln.primitives.arrays.indexing import gather
 from gradkiln.primitives.arrays.movement import iota, move_axis, size_value
-from gradkiln.primitives.arrays.reductions import reduce_max, reduce_sum
+from gradkiln.primitives.arrays.reductions import reduce_max, reduce_min, reduce_sum, restore_axes
 from gradkiln.primitives.arrays.windows import Window, take_windows
 from gradkiln.primitives.elementwise.arithmetic import floor_divide, maximum, minimum
+from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.tensors.arguments import derived
 from gradkiln.tensors.tensor import Tensor, wrap
 
@@ -79,6 +80,18 @@ def max_pool(
     windows, widths = _layout(function, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
     patches = take_windows(padded(function, x, widths, value=lowest(x.dtype)), windows)
     return wrap(reduce_max(patches, range(x.ndim, patches.ndim), first=True))
+
+
+def max_positions(rank: int, x: Node, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> Node:
+    """Where each window's first maximum is, counted through the pooled axes of `x`."""
+    windows, widths = _layout("max_pool", x, rank, size, stride, padding, dilation, ceil)
+    pooled = x.shape[-rank:]
+    numbers = reshape(iota(math.prod(pooled)), (1,) * (x.ndim - rank) + pooled)
+    values = take_windows(padded("max_pool", x, widths, value=lowest(x.dtype)), windows)
+    positions = take_windows(padded("max_pool", numbers, widths, value=highest(int64)), windows)
+    axes = tuple(range(x.ndim, values.ndim))
+    is_largest = equal(values, restore_axes(reduce_max(values, axes), values, axes)) | ~equal(values, values)
+    return reduce_min(where(is_largest, positions, highest(int64)), axes)
 
 
 def average_pool(

@@ -141,10 +141,15 @@ def interpolate(
         raise ValueError(f"interpolate: cannot resize shape {x.shape} to {tuple(sizes)}; no resized axis may be empty")
     if mode == "area":
         return adaptive_average_pool(x.ndim - 2, wrap(x), sizes)
+    return derived(source, resized_to(x, sizes, factors, mode, bool(align_corners), antialias))
+
+
+def resized_to(x: Node, sizes: Sequence[Any], factors: Sequence[Any], mode: str, aligns: bool, antialias: bool) -> Node:
+    """A factor that is not None gives the spacing of the samples, in the place of the ratio of the sizes."""
     # The last axis is the costliest to resample, so it comes first, while an enlarged array is still small.
     for axis in reversed(range(2, x.ndim)):
-        x = _resized_axis(x, axis, sizes[axis - 2], factors[axis - 2], mode, bool(align_corners), antialias)
-    return derived(source, x)
+        x = _resized_axis(x, axis, sizes[axis - 2], factors[axis - 2], mode, aligns, antialias)
+    return x
 
 
 def _image(function: str, input: Any) -> Node:

@@ -34,11 +34,14 @@ def _define_callback(name: str, *, effectful: bool) -> Primitive:
 PURE_CALLBACK = _define_callback("pure_callback", effectful=False)
 IO_CALLBACK = _define_callback("io_callback", effectful=True)
 
+
+class OtherPath(Exception):
+    """A call's values choose another branch than its trace took. `jit` catches it, and takes that branch."""
+
+
 # A graph file names the exception, so only these can be raised.
-ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error
-    for error in (AssertionError, FloatingPointError, IndexError, RuntimeError, ValueError, ZeroDivisionError)
-}
+_RAISED = (AssertionError, FloatingPointError, IndexError, OtherPath, RuntimeError, ValueError, ZeroDivisionError)
+ERRORS: dict[str, type[Exception]] = {error.__name__: error for error in _RAISED}
 
 
 def check(condition: Node, message: str, error: type[Exception] = AssertionError) -> None:

@@ -35,12 +35,15 @@ _SILENT = [
     "_py_warnings",
     "zipimport",
 ]
+guest_packages: set[str] = set()
+"""Filled in by the bridge, when it is loaded."""
 
 
 class Author(enum.Enum):
     USER = enum.auto()  # Installed packages too. All that it could reach is guarded.
     STANDARD = enum.auto()  # Python's own library, which counts as whoever calls it.
     TRUSTED = enum.auto()  # It keeps no state that a trace does not hear of.
+    GUEST = enum.auto()  # PyTorch. Its code is not read, but all that its objects hold is guarded.
     SILENT = enum.auto()  # It prints, logs or imports. Neither it nor what it calls is watched.
 
 
@@ -49,6 +52,8 @@ def author_of(namespace: dict[str, Any]) -> Author:
     package = str(namespace.get("__name__")).partition(".")[0]
     if package in _TRUSTED:
         return Author.TRUSTED
+    if package in guest_packages:
+        return Author.GUEST
     is_standard = package in sys.stdlib_module_names
     if is_standard and not str(namespace.get("__file__", _STANDARD_FOLDER)).startswith(_STANDARD_FOLDER):
         return Author.USER  # A module of the user's that shares the name.
@@ -58,6 +63,10 @@ def author_of(namespace: dict[str, Any]) -> Author:
 def author_of_class(kind: type) -> Author:
     module = sys.modules.get(str(getattr(kind, "__module__", "")))
     return Author.USER if module is None else author_of(vars(module))
+
+
+def guest_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if author_of_class(base) is Author.GUEST] if guest_packages else []
 
 
 def is_the_users_own(namespace: dict[str, Any]) -> bool:

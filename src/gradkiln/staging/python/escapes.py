@@ -12,7 +12,8 @@ from gradkiln.core.dim import Size
 from gradkiln.core.node import RunTimeValue
 from gradkiln.staging.python.authors import Author, author_of_class
 from gradkiln.staging.python.places import Contents, Field, Item, Memory, Place, contents
-from gradkiln.staging.python.reach import ATOMS, INERT
+from gradkiln.staging.python.reach import INERT
+from gradkiln.staging.python.walk import ATOMS
 from gradkiln.tensors.scope import attributes
 from gradkiln.tensors.tensor import Tensor
 
@@ -31,7 +32,7 @@ class Escapes:
         self._done: dict[int, tuple[Any, Any]] = {id(pair[0]): pair for pair in copies}
 
     def settle_place(self, place: Place) -> None:
-        if type(place) is Contents:
+        if isinstance(place, Contents):
             self.settle_inside(place.holder, {*map(id, place.value)})
         elif type(place) is not Memory and (new := self.settle(old := place.read())) is not old:
             place.write(new)

@@ -217,6 +217,8 @@ class Contents(Place):
         return [*map(id, self.value)]
 
     def test(self, names: Namespace) -> str:
+        if not self.value and type(self.holder) in (dict, list, set):
+            return f"not {names.name(self.holder)}"
         if not self.is_itemized:
             return f"{names.name(holds)}({names.refer(self.holder)}, {names.name(self.identities(names))})"
         if isinstance(self.holder, list):

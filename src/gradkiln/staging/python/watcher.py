@@ -20,6 +20,7 @@ from gradkiln.core.dim import Dim
 from gradkiln.core.node import RunTimeValue
 from gradkiln.staging.python.authors import Author, author_of, has_extensions
 from gradkiln.staging.python.bytecode import names_in
+from gradkiln.staging.python.entries import Entries, not_covered, tests_of
 from gradkiln.staging.python.generators import Stream, global_generators
 from gradkiln.staging.python.namespace import Namespace
 from gradkiln.staging.python.places import Contents, ContextValue, Memory, Place
@@ -73,8 +74,8 @@ class _type(type, metaclass=_TypeOfStandIns):
 
 def _len(value: Any) -> Any:
     """`len`, for the length of a trace. The built-in would make a number of a run-time size."""
-    has_rows = issubclass(type(value), Tensor | RunTimeValue) and hasattr(value, "shape") and value.ndim
-    return value.shape[0] if has_rows else len(value)
+    is_array = issubclass(type(value), Tensor | RunTimeValue) or hasattr(type(value), "__torch_dispatch__")
+    return value.shape[0] if is_array and hasattr(value, "shape") and value.ndim else len(value)
 
 
 class Watcher:
@@ -86,7 +87,10 @@ class Watcher:
     def __init__(
         self, lift: Callable[[Place], Any], *, is_hasty: bool = False, in_scope: bool = True, must_undo: bool = False
     ) -> None:
-        self._must_undo = must_undo
+        self.must_undo = must_undo
+        self.guest: Any = None
+        self.replayed: set[Place] = set()  # The changes that the guest repeats on each call.
+        self.forbids_effects = False
         self.reach = Reach(lift, is_hasty=is_hasty, hears_of_attributes=in_scope)
         self.effects: list[Effect] = []
         self.changed: list[Place] = []
@@ -111,7 +115,8 @@ class Watcher:
     def run(self, roots: Any, function: Callable[..., Any], positional: Any = (), keywords: Any = None) -> Any:
         """Call the function, which can reach the tuple `roots`."""
         self._context = contextvars.copy_context()
-        self._globals = {id(own): Stream(own, name) for name, own in global_generators().items()}
+        generators = global_generators().items()
+        self._globals = {id(own): Stream(own, name) for name, own in generators if not self._is_the_guests(own)}
         self._previous: Any = sys.getprofile()
         self._chained = self._previous if callable(self._previous) else None
         try:
@@ -121,8 +126,11 @@ class Watcher:
         finally:
             self._stop()
 
+    def _is_the_guests(self, value: Any) -> bool:
+        return self.guest is not None and self.guest.owns(value)
+
     def _stop(self) -> None:
-        self._must_undo = False
+        self.must_undo = False
         was_displaced = getattr(sys.getprofile(), "__self__", None) is not self
         sys.setprofile(self._chained)
         if self._previous is not self._chained:
@@ -140,6 +148,13 @@ class Watcher:
     def silently(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(*arguments)`, unwatched. The walk must not be entered again from within itself."""
         before, self._silenced_by = self._silenced_by, self
+        try:
+            return self.unwatched(function, *arguments)
+        finally:
+            self._silenced_by = before
+
+    def unwatched(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)`, which is the library's own work and far quicker without the hook."""
         profiler = sys.getprofile()
         is_own = getattr(profiler, "__self__", None) is self
         try:
@@ -147,11 +162,12 @@ class Watcher:
                 sys.setprofile(None)
             return function(*arguments)
         finally:
-            self._silenced_by = before
             if is_own:
                 sys.setprofile(profiler)
 
     def note(self, action: str, remedy: str, source: Source | None = None, *, is_reversible: bool = True) -> None:
+        if self.forbids_effects:
+            raise CannotUndo(action)
         self.effects.append(Effect(action, source or user_source(), remedy, is_reversible))
 
     def source_of(self, name: str) -> Source | None:
@@ -165,6 +181,8 @@ class Watcher:
             place.write(place.value)
         for stream in self._moved:
             stream.rewind()
+        if self.guest is not None:
+            self.guest.undo()
 
     def tests(self, names: Namespace) -> list[str]:
         """The conditions under which the trace would go the same way again, but for those that are announced."""
@@ -172,7 +190,9 @@ class Watcher:
         for place in reach.settled:
             names.keep(place.value)
         places = [place for place in reach.places.values() if place not in reach.announced]
-        return [place.test(names) for place in places if place not in reach.lifted]
+        dicts = [place for place in places if isinstance(place, Entries)]
+        tests = [place.test(names) for place in not_covered(places, dicts) if place not in reach.lifted]
+        return tests + (tests_of(dicts, self.guest.version_of, names) if dicts else [])
 
     def compared_bytes(self) -> tuple[int, str]:
         """About how much memory the tests read, and the name of the largest part."""
@@ -196,14 +216,14 @@ class Watcher:
             owner = argument.__self__
             if type(owner) not in _PURE_OWNERS and (owner is not builtins or argument is print or argument is input):
                 self._see_built_in(frame, argument, owner)
-        elif event == "return" and self._must_undo and argument is None:
+        elif event == "return" and self.must_undo and argument is None:
             self.has_raised |= _raises_to_the_user(frame)
-        if self._must_undo and self._silenced_by is None:
+        if self.must_undo and self._silenced_by is None:
             self._stop_in_time()
 
     def _stop_in_time(self) -> None:
         if self.reach.iterators or not all(effect.is_reversible for effect in self.effects):
-            self._must_undo = False
+            self.must_undo = False
             raise CannotUndo
 
     def _see_code(self, frame: types.FrameType) -> None:
@@ -219,7 +239,7 @@ class Watcher:
                 self.needs_real_values = True
         else:
             self._codes[id(code)] = code
-        if author is Author.TRUSTED or self.reach.has_started(code):
+        if author in (Author.TRUSTED, Author.GUEST) or self.reach.has_started(code):
             return
         names = names_in(code, code.co_firstlineno)
         self._nested.update(id(part) for part in code.co_consts if isinstance(part, types.CodeType))
@@ -260,6 +280,8 @@ class Watcher:
                 is_harmless = owner.__name__ == "time" or name == "urandom"
                 action = "draws from the operating system" if name == "urandom" else action or "asks for input"
                 self.note(action, _MOVE, _line_of(frame), is_reversible=is_harmless)
+        elif self._is_the_guests(owner):
+            self.guest.see_method(owner, name)
         elif kind is contextvars.ContextVar:
             place = ContextValue(owner, self._context, owner.name)
             self.reach.add(place)
@@ -275,7 +297,7 @@ class Watcher:
     def _find_changes(self) -> None:
         reach = self.reach
         changed = [place for place in reach.places.values() if place.has_changed()]
-        self.changed = [place for place in changed if place not in reach.entries]
+        self.changed = [place for place in changed if place not in reach.entries and place not in self.replayed]
         for place in self.changed:
             remedy = "keep that value in a tensor and choose with gk.cond or gk.where, or change it outside"
             self.note(f"changes {place.label!r}", remedy, self.source_of(place.label))
@@ -309,7 +331,10 @@ def _raises_to_the_user(frame: types.FrameType) -> bool:
     if dis.opname[code.co_code[frame.f_lasti]].startswith("RETURN") or code.co_flags & inspect.CO_GENERATOR:
         return False
     is_ours = author_of(frame.f_globals) is Author.TRUSTED and not code.co_name.startswith(("__getattr", "__next"))
-    return is_ours and _is_for_the_user(frame.f_back)
+    caller = frame.f_back
+    while is_ours and caller is not None and author_of(caller.f_globals) is Author.GUEST:
+        caller = caller.f_back
+    return is_ours and _is_for_the_user(caller)
 
 
 def _is_for_the_user(frame: types.FrameType | None) -> bool:

@@ -21,6 +21,7 @@ from gradkiln.core.dim import Dim, has_dims, plain
 from gradkiln.core.dtypes import SUPPORTED, DType, int32, is_bool, is_float
 from gradkiln.core.node import Node, RunTimeValue, constant, quietly
 from gradkiln.primitives.arrays.movement import size_value
+from gradkiln.primitives.elementwise.arithmetic import absolute
 from gradkiln.staging.stand_ins.inputs import Formula, Inputs, Memory
 from gradkiln.staging.stand_ins.size import Integer
 from gradkiln.tensors.operands import Scalar
@@ -72,6 +73,10 @@ def is_live(own: StandIn) -> bool:
     return own._inputs.is_running() and not own._inputs.is_pinned(own._memory)
 
 
+def is_computed(own: Any) -> bool:
+    return is_stand_in(own) and is_live(own) and own._inputs.is_computed(own._memory)
+
+
 def concrete(own: Any) -> Any:
     """The real value, on which the trace then depends."""
     if not is_stand_in(own):
@@ -79,7 +84,7 @@ def concrete(own: Any) -> Any:
     inputs = own._inputs
     if not own._memory.is_known:
         _require_value(own)
-    if inputs.is_open and not inputs.is_pinned(own._memory) and not inputs.watcher.is_silent:
+    if inputs.is_open and not inputs.is_pinned(own._memory) and (not inputs.watcher.is_silent or is_computed(own)):
         _require_value(own)
         if own._formula is None:
             inputs.pin(own._memory.origins)
@@ -156,6 +161,9 @@ def observed(function: Callable[..., Any], *operands: Any) -> Any:
     """A plain result, such as a bool. The trace holds for all inputs that give the same."""
     owns = [operand for operand in operands if is_stand_in(operand)]
     inputs = owns[0]._inputs
+    if any(map(is_computed, owns)) and (function is bool or function in COMPARISONS) and context.scope is inputs.scope:
+        condition = as_tensor(*operands) if function is bool else function(*map(as_tensor, operands))
+        return inputs.scope.branches.decide(read(condition), bool(tried(function, *operands)))
     if all(map(is_live, owns)) and not inputs.is_strict and (formula := formula_of(function, operands)):
         result = tried(function, *operands)
         if not inputs.watcher.is_silent:
@@ -312,6 +320,8 @@ def binary(function: Callable[[Any, Any], Any], ufunc: np.ufunc, first: Any, sec
         return function(as_tensor(first), as_tensor(second))
     if type(first) is Node or type(second) is Node:
         return NotImplemented
+    if first.__class__ is float and hasattr(type(second), "__torch_dispatch__"):
+        return NotImplemented
     operands = first, second
     if not all(isinstance(own, float | int | np.generic | np.ndarray | tuple | list) for own in operands):
         return function(concrete(first), concrete(second))
@@ -319,11 +329,28 @@ def binary(function: Callable[[Any, Any], Any], ufunc: np.ufunc, first: Any, sec
     is_python = all(own.__class__ in (float, int, bool) for own in operands)
     if is_python and function in COMPARISONS:
         # Python's bools have no stand-in, and a file no conditions.
-        return function(*map(as_tensor, operands)) if own._inputs.is_strict else observed(function, *operands)
-    result = followed(function, by_ufunc(ufunc), *operands)
+        has_conditions = not own._inputs.is_strict or any(map(is_computed, operands))
+        return observed(function, *operands) if has_conditions else function(*map(as_tensor, operands))
+    if not is_python:
+        return followed(function, by_ufunc(ufunc), *operands)
+    if not any(map(is_computed, operands)) or context.scope is not own._inputs.scope:
+        return _on_floats(function, ufunc, first, second)
+    # An optimiser works out the same numbers for each parameter. The operands are kept, so their `id` stays theirs.
+    known, key = own._inputs.results, (function, *[id(part) if is_stand_in(part) else repr(part) for part in operands])
+    if key not in known:
+        known[key] = _on_floats(function, ufunc, first, second), operands
+    return known[key][0]
+
+
+def _on_floats(function: Callable[[Any, Any], Any], ufunc: np.ufunc, first: Any, second: Any) -> Any:
+    result = followed(function, by_ufunc(ufunc), first, second)
     may_fail = function is operator.pow or (function in _DIVISIONS and is_stand_in(second))
-    if is_python and may_fail and is_stand_in(result) and not own._inputs.is_strict:
-        observed(type, result)  # Python raises, or gives a complex number, where compiled code would not.
+    # Python raises, or gives a complex number, where compiled code would not.
+    if may_fail and is_stand_in(result) and not result._inputs.is_strict:
+        if is_computed(result) and math.isfinite(result._value) and context.scope is result._inputs.scope:
+            result._inputs.scope.branches.decide(absolute(result.node()) < math.inf, True)
+        else:
+            observed(type, result)
     return result
 
 

@@ -46,16 +46,26 @@ class Inputs:
         self.scope, self.watcher, self.is_strict = scope, watcher, is_strict
         self.conditions: dict[Formula, Any] = {}
         self.needed_at: Source | None = None  # The last line that needed a whole value.
+        self.results: dict[Any, Any] = {}  # Of arithmetic on computed floats.
         self.is_open = True
         self.is_released = False  # The trace serves only its own call, so every stand-in is its value.
         self._given: dict[Formula, Any] = {}
         self._pinned: set[Formula] = set()
+        self._computed: set[Formula] = set()
         self._formulas: dict[Any, Formula] = {}
 
     def add(self, slot: int, value: Any) -> Formula:
         formula = self.formula(None, slot)
         self._given[formula] = value
         return formula
+
+    def add_computed(self) -> Memory:
+        """For a number that compiled code computes, and of which this call's value is known, as from `.item()`."""
+        self._computed.add(origin := self.formula(None, "computed", len(self._computed)))
+        return Memory(frozenset([origin]))
+
+    def is_computed(self, memory: Memory) -> bool:
+        return not self._computed.isdisjoint(memory.origins)
 
     def formula(self, function: Callable[..., Any] | None, *operands: Any) -> Formula:
         key = function, *[part if type(part) is Formula else (type(part), repr(part)) for part in operands]
@@ -79,11 +89,14 @@ class Inputs:
     def pin(self, origins: Iterable[Formula]) -> None:
         for origin in set(origins) - self._pinned:
             self._pinned.add(origin)
-            self.require(self.formula(elements, origin), elements(self._given[origin]))
+            if origin in self._computed:
+                self.watcher.note("needs a tensor's value in Python", "return the tensor and read it outside")
+            else:
+                self.require(self.formula(elements, origin), elements(self._given[origin]))
 
     def pinned_slots(self) -> set[int]:
-        return {origin.operands[0] for origin in self._pinned}
+        return {origin.operands[0] for origin in self._pinned - self._computed}
 
     def close(self) -> None:
-        self.is_open, self._given = False, {}
+        self.is_open, self._given, self.results = False, {}, {}
         del self.scope, self.watcher

@@ -140,6 +140,11 @@ class _Common(StandIn):
         graph = None if function in _RAISE_IN_NUMPY else by_function(function)
         return followed(lambda given, named: function(*given, **named), graph, arguments, keywords)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        """With this, PyTorch takes a stand-in for any argument. A trace that follows PyTorch sees the call first."""
+        return function(*mapped(concrete, arguments), **mapped(concrete, keywords or {}))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         value = concrete(self)
         return (float, (value,)) if type(value) is float else value.__reduce_ex__(protocol)

@@ -1,0 +1,123 @@
+"""The backward pass of a compiled call whose results are part of a larger PyTorch program.
+
+PyTorch's own backward pass is recorded with the trace, from cotangents that are placeholders. It is compiled when it is
+first needed, and computes again what it needs of the forward pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradkiln.core.basics import zeros
+from gradkiln.core.body import Body, reapply, rewrite, trace_body
+from gradkiln.core.context import setting
+from gradkiln.core.node import Node, placeholder
+from gradkiln.core.traversal import dependents
+from gradkiln.primitives.control.calls import Engine, Runner
+from gradkiln.pytorch import private
+from gradkiln.pytorch.ledger import Ledger
+from gradkiln.pytorch.outside import Old
+from gradkiln.pytorch.sizes import real_of
+from gradkiln.staging.python.watcher import watch
+from gradkiln.staging.sized_runners import Runners
+from gradkiln.staging.sizes import Sizes
+
+
+@contextlib.contextmanager
+def _without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Those of the sources run in the caller's backward pass."""
+    hooks = [own for own in (private.hooks_of(tensor)[0] for tensor in tensors) if own]
+    saved = [dict(own) for own in hooks]
+    for own in hooks:
+        own.clear()
+    try:
+        yield
+    finally:
+        for own, entries in zip(hooks, saved):
+            own.update(entries)
+
+
+class Recording:
+    """`body` goes from the `cotangents` and the trace's inputs to the gradients of the `sources`."""
+
+    def __init__(self, ledger: Ledger, results: list[torch.Tensor]) -> None:
+        with private.unrecorded():
+            olds = [old for old in dict.fromkeys(ledger.olds.values()) if old.requires_grad and old.is_used]
+            ends = [old.tensor if old.leaf is None else old.leaf for old in olds]
+            self.cotangents = [placeholder(*ledger.node_of(own).type) for own in results]
+        effects: list[Node] = []
+        with setting(effects=effects):
+            with private.unrecorded():
+                seeds = [torch.ones(real_of(own).shape, dtype=own.dtype) for own in results]
+                seeds = list(map(ledger.adopt, seeds, self.cotangents))
+            with _without_hooks(ends):
+                found = torch.autograd.grad(results, ends, seeds, allow_unused=True) if ends else ()
+            with private.unrecorded():
+                self.sources: list[Old] = [old for old, own in zip(olds, found) if own is not None]
+                self.body = Body([], [ledger.node_of(own) for own in found if own is not None], effects)
+
+
+def _with_zeros(body: Body, absent: Sequence[bool]) -> Body:
+    """For a backward pass without some cotangents, which come last. Zeros times an infinite slope must not be NaN."""
+    cotangents = body.inputs[len(body.inputs) - len(absent) :]
+    missing = dependents(body.nodes, [node for node, flag in zip(cotangents, absent) if flag])
+    missing -= dependents(body.nodes, [node for node, flag in zip(cotangents, absent) if not flag])
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
+        return zeros(*node.type) if node in missing and node.dtype is not None else reapply(node, inputs)
+
+    return trace_body(body.input_types, lambda *inputs: rewrite(body, inputs, rule))
+
+
+class Derivative:
+    """Each of `inputs` is the index of a result that keeps it, or the array of state that the call only reads."""
+
+    def __init__(self, body: Body, inputs: list[Any], sizes: Sizes | None) -> None:
+        self._body, self._inputs, self._sizes = body, inputs, sizes
+        self._runner: Any = None
+        reached = [dependents(body.nodes, [node]) for node in body.inputs[len(inputs) :]]
+        self._reaches = [[output in nodes for nodes in reached] for output in body.outputs]
+
+    def gather(self, results: list[Any]) -> list[np.ndarray]:
+        return [results[own]._node.value if type(own) is int else own for own in self._inputs]
+
+    def run(
+        self, engine: Engine, arrays: list[np.ndarray], cotangents: list[Any], absent: list[bool], sizes: Any
+    ) -> Any:
+        if self._runner is None:
+            runner = Runner(self._body, engine, watch)
+            self._runner = runner if self._sizes is None else Runners(runner, self._sizes)
+        runner = self._runner if self._sizes is None else self._runner.at(sizes)
+        found = runner.derive(_with_zeros, absent)([*arrays, *cotangents])
+        is_reached = [any(own and not flag for own, flag in zip(row, absent)) for row in self._reaches]
+        return [torch.from_numpy(array) if flag else None for array, flag in zip(found, is_reached)]
+
+
+class CompiledCall(torch.autograd.Function):
+    """Its inputs are the sources. The `state` is saved so that PyTorch notices a change before the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Any, results: list[torch.Tensor], state: list[torch.Tensor], *sources: Any) -> Any:
+        ctx.parts, ctx.blanks = parts, [(tuple(own.shape), own.numpy().dtype) for own in results]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*state)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "jit: a compiled call on PyTorch's tensors cannot be differentiated twice from outside; move the "
+                "call of autograd.grad(create_graph=True) or backward() into the compiled function"
+            )
+        _ = ctx.saved_tensors
+        derivative, engine, arrays, sizes = ctx.parts
+        given = [
+            np.zeros(*blank) if own is None else own.numpy(force=True) for own, blank in zip(cotangents, ctx.blanks)
+        ]
+        return None, None, None, *derivative.run(engine, arrays, given, [own is None for own in cotangents], sizes)

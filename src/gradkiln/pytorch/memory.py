@@ -1,0 +1,164 @@
+"""What a PyTorch storage holds in a trace, and the tensors on it as views of that."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradkiln.core.basics import broadcast_to, reshape, zeros
+from gradkiln.core.dim import UndecidableError, has_dims
+from gradkiln.core.node import Node, constant
+from gradkiln.core.shapes import Shape, inverse_permutation
+from gradkiln.primitives.arrays.indexing import gather, scatter
+from gradkiln.primitives.arrays.movement import take_slice, whole
+from gradkiln.primitives.arrays.windows import Window, take_windows
+from gradkiln.pytorch.arrays import Geometry, is_dense, memory_order
+from gradkiln.tensors import lenses
+from gradkiln.tensors.lenses import Reshape, Slice, Transpose
+from gradkiln.tensors.tensor import Tensor, read, wrap
+
+Steps = tuple[Any, ...]
+"""Each can `get` its part of a node, and `put` one back."""
+
+
+@dataclass(slots=True)
+class Expand:
+    shape: Shape
+
+    def get(self, x: Node) -> Node:
+        return broadcast_to(x, self.shape)
+
+    def put(self, x: Node, part: Node) -> Node:
+        """PyTorch writes to such a view only what is the same for all the copies."""
+        kept = (1,) * (part.ndim - x.ndim) + x.shape
+        return reshape(take_slice(part, whole(part.ndim), kept), x.shape)
+
+
+@dataclass(slots=True)
+class Positions:
+    """Any elements of a vector."""
+
+    positions: np.ndarray
+
+    def get(self, x: Node) -> Node:
+        return gather(x, [constant(self.positions)])
+
+    def put(self, x: Node, part: Node) -> Node:
+        return scatter(x, [constant(self.positions)], part, accumulate=False)
+
+
+@dataclass(slots=True)
+class Unfold:
+    window: Window
+
+    def get(self, x: Node) -> Node:
+        return take_windows(x, [self.window])
+
+    def put(self, x: Node, part: Node) -> Node:
+        positions = self.get(constant(np.arange(math.prod(x.shape)).reshape(x.shape))).value
+        return reshape(Positions(positions).put(reshape(x, (positions.size and math.prod(x.shape),)), part), x.shape)
+
+
+class View:
+    """`steps` lead to it from `parent`, or with none from its memory's value."""
+
+    __slots__ = ("_from", "_node", "memory", "parent", "steps")
+
+    def __init__(self, memory: Memory, parent: View | None, steps: Steps) -> None:
+        self.memory, self.parent, self.steps = memory, parent, steps
+        self._from: Node | None = None
+
+    def read(self) -> Node:
+        source = self.memory.read() if self.parent is None else self.parent.read()
+        if source is not self._from:
+            self._node, self._from = lenses.get(self.steps, source), source
+        return self._node
+
+    def write(self, node: Node) -> None:
+        if self.steps:
+            source = self.memory.read() if self.parent is None else self.parent.read()
+            node = lenses.put(self.steps, source, node)
+        (self.parent or self.memory).write(node)
+
+
+class Memory:
+    """`value` has the elements that lie in the storage as `geometry` says.
+
+    PyTorch makes new objects for one tensor all the time, so views are found by their geometry.
+    """
+
+    def __init__(self, value: Tensor, geometry: Geometry, dtype: Any) -> None:
+        self.value, self.geometry, self.dtype = value, geometry, dtype
+        self.is_read = self.is_written = False
+        self.outside: Any = None  # What the bridge knows of memory that is older than the trace.
+        self.borrowed: Any = None  # The array that lent it to PyTorch, and that array's bytes.
+        self.lender: Any = None  # The stand-in for an array that it would share with, and that one's node.
+        self.source: Any = None  # Of a copy that PyTorch would have made a view: that one's memory and value.
+        self._views: dict[Geometry, tuple[View | None, Steps]] = {}
+
+    def read(self) -> Node:
+        self.is_read = True
+        return read(self.value)
+
+    def write(self, node: Node) -> None:
+        self.value, self.is_written = wrap(node), True
+
+    def remember(self, geometry: Geometry, view: View) -> None:
+        if geometry != self.geometry:
+            self._views.setdefault(geometry, (view.parent, view.steps))
+
+    def view_at(self, geometry: Geometry) -> View:
+        if geometry == self.geometry:
+            return View(self, None, ())
+        return View(self, *(self._views.get(geometry) or (None, self.steps_to(geometry))))
+
+    def steps_to(self, geometry: Geometry) -> Steps:
+        """From the value to any strided view of the storage."""
+        (own_shape, own_strides, start), (shape, strides, offset) = self.geometry, geometry
+        if has_dims((self.value.shape, shape, strides, offset)):
+            raise UndecidableError("it takes a view by its strides")
+        count, last = math.prod(own_shape), sum((size - 1) * stride for size, stride in zip(shape, strides))
+        if 0 in shape:
+            return (Nothing(shape),)
+        if not is_dense(own_shape, own_strides) or not 0 <= offset - start < count - last:
+            raise NotImplementedError("jit: as_strided reaches outside an argument's elements; pass it contiguous")
+        flat = Transpose(memory_order(own_strides)), Reshape((count,))
+        return flat + _from_a_vector(shape, strides, offset - start, count)
+
+
+@dataclass(slots=True)
+class Nothing:
+    shape: Shape
+
+    def get(self, x: Node) -> Node:
+        return zeros(self.shape, x.dtype)
+
+    def put(self, x: Node, part: Node) -> Node:
+        return x
+
+
+def _from_a_vector(shape: Shape, strides: tuple[int, ...], offset: int, count: int) -> Steps:
+    axes = [axis for axis in memory_order(strides) if shape[axis] > 1 and strides[axis]]
+    periods = [strides[axis] for axis in axes] + [1]
+    # The vector as a block with an axis for each stride, and a last one for the gaps between elements.
+    block = [shape[axis] for axis in axes[:1]] + [outer // inner for outer, inner in itertools.pairwise(periods)]
+    length = block[0] * periods[0] if axes else 1
+    first = max(0, min(offset, count - length))
+    starts = np.unravel_index(offset - first, block) if axes and length <= count else [0] * len(block)
+    sizes = [shape[axis] for axis in axes] + [1] * bool(axes)
+    is_nested = all(outer % inner == 0 for outer, inner in itertools.pairwise(periods))
+    if length > count or not is_nested or any(at + size > room for at, size, room in zip(starts, sizes, block)):
+        return (Positions(np.asarray(sum(map(np.multiply, np.indices(shape, sparse=True), strides)) + offset)),)
+    return (
+        Slice(((first, 1),), (length,)),
+        Reshape(tuple(block)),
+        Slice(tuple((int(at), 1) for at in starts), tuple(sizes)),
+        Reshape(tuple(sizes[:-1])),
+        Transpose(inverse_permutation(tuple(sorted(axes).index(axis) for axis in axes))),
+        Reshape(tuple(size if axis in axes else 1 for axis, size in enumerate(shape))),
+        Expand(shape),
+    )

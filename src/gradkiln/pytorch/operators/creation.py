@@ -1,0 +1,119 @@
+"""New tensors, copies, and tensors joined or rearranged."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gradkiln.core.basics import broadcast_to
+from gradkiln.core.dim import has_dims, plain
+from gradkiln.core.dtypes import DType, float64, int64
+from gradkiln.functions import namespace as gk
+from gradkiln.nn.functional.padding import pad
+from gradkiln.primitives.arrays.movement import concatenate, flip, iota
+from gradkiln.pytorch.operators import views
+from gradkiln.pytorch.operators.table import (
+    RULES,
+    axes_of,
+    common,
+    common_type,
+    default_float,
+    pulled_back,
+    rule,
+    typed,
+)
+from gradkiln.tensors import lenses
+from gradkiln.tensors.tensor import Tensor, read, wrap
+
+
+def filled(shape: Any, value: Any, dtype: DType | None) -> Tensor:
+    return wrap(broadcast_to(read(typed(value, dtype or common_type(value))), plain(tuple(shape))))
+
+
+def _add_fillers() -> None:
+    for name, value in {"empty": 0, "zeros": 0, "ones": 1}.items():
+        rule(name)(lambda size, *, dtype, value=value: filled(size, value, dtype or default_float()))
+        rule(f"{name}_like")(lambda x, *, dtype, value=value: filled(x.shape, value, dtype or x.dtype))
+        rule(f"new_{name}")(lambda x, size, *, dtype, value=value: filled(size, value, dtype or x.dtype))
+
+
+_add_fillers()
+RULES["_efficientzerotensor"] = RULES["zeros"]
+rule("empty_strided", "empty_permuted")(lambda size, strides, *, dtype: filled(size, 0, dtype or default_float()))
+rule("new_empty_strided")(lambda x, size, strides, *, dtype: filled(size, 0, dtype or x.dtype))
+rule("full")(lambda size, value, *, dtype: filled(size, value, dtype))
+rule("full_like", "fill")(lambda x, value, *, dtype=None: filled(x.shape, value, dtype or x.dtype))
+rule("new_full")(lambda x, size, value, *, dtype: filled(size, value, dtype or x.dtype))
+rule("zero")(lambda x: filled(x.shape, 0, x.dtype))
+rule("scalar_tensor")(lambda value, *, dtype: typed(value, dtype or default_float()))
+rule("clone", "_to_copy", "lift_fresh_copy", "_local_scalar_dense")(lambda x, *, dtype=None: x)
+rule("copy")(lambda x, source: filled(x.shape, source, x.dtype))
+rule("eye")(lambda rows, columns=None, *, dtype: gk.eye(rows, columns, dtype=dtype or default_float()))
+
+
+@rule("arange")
+def _arange(*bounds: Any, dtype: DType | None) -> Tensor:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    is_whole = all(isinstance(own, int) for own in (start, end, step))
+    count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    if not has_dims((count, start, step)):
+        return gk.arange(count, dtype=int64 if is_whole else float64) * step + start
+    return wrap(iota(plain(count))) * step + start
+
+
+@rule("cat")
+def _cat(tensors: list[Tensor], dim: int) -> Tensor:
+    # An empty vector may stand beside tensors of any rank.
+    parts = [own for own in common(*tensors) if plain(own.shape) != (0,)] or tensors[:1]
+    return wrap(concatenate([*map(read, parts)], dim % parts[0].ndim))
+
+
+rule("stack")(lambda tensors, dim: gk.stack(common(*tensors), axis=dim))
+rule("flip")(lambda x, dims: wrap(flip(read(x), axes_of(dims, x.ndim))) if dims else x)
+rule("repeat")(lambda x, repeats: gk.tile(x, tuple(repeats)))
+rule("tril")(lambda x, diagonal: gk.tril(x, k=diagonal))
+rule("triu")(lambda x, diagonal: gk.triu(x, k=diagonal))
+
+
+@rule("roll")
+def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    return x if not x.ndim else gk.roll(x, tuple(shifts), axis=tuple(dims)) if dims else gk.roll(x, shifts[0])
+
+
+rule("constant_pad_nd")(lambda x, widths, value: pad(x, widths, value=typed(value, x.dtype)))
+
+
+def _add_paddings() -> None:
+    for name, mode in {"reflection": "reflect", "replication": "replicate"}.items():
+        names = [f"{name}_pad{rank}d" for rank in (1, 2, 3)]
+        rule(*names)(lambda x, widths, mode=mode: pad(x, widths, mode))
+        rule(*[f"{forward}_backward" for forward in names])(
+            lambda gradient, x, widths, mode=mode: pulled_back(lambda own: pad(own, widths, mode), gradient, x)
+        )
+
+
+_add_paddings()
+
+
+def _add_views() -> None:
+    """A view's backward operation and its scatter both put a part into a whole."""
+    for name, steps in {"slice": views.sliced, "select": views.selected, "diagonal": views.diagonal}.items():
+
+        def scattered(x: Tensor, part: Tensor, *others: Any, steps: Any = steps) -> Tensor:
+            return wrap(lenses.put(steps(plain(x.shape), *others), read(x), read(typed(part, x.dtype))))
+
+        def backward(gradient: Tensor, shape: list[Any], *others: Any, steps: Any = steps) -> Tensor:
+            whole = filled(shape, 0, gradient.dtype)
+            return pulled_back(lambda x: wrap(lenses.get(steps(plain(x.shape), *others), read(x))), gradient, whole)
+
+        rule(f"{name}_scatter")(scattered)
+        rule(f"{name}_backward")(backward)
+
+
+_add_views()
+
+
+@rule("unfold_backward")
+def _unfold_backward(gradient: Tensor, shape: list[Any], *others: Any) -> Tensor:
+    steps = views.unfolded(plain(tuple(shape)), *others)
+    return pulled_back(lambda x: wrap(lenses.get(steps, read(x))), gradient, filled(shape, 0, gradient.dtype))

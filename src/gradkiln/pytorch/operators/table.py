@@ -1,0 +1,144 @@
+"""How a rule is declared, and what many rules need.
+
+A rule takes an operation's arguments in the order of its schema, with all defaults filled in and without those about
+storage, such as `device`. Tensors come as ours, types as NumPy's, and a float that changes from call to call as a
+`Scalar`. PyTorch has checked the arguments already, but not the values of later calls. Each result is converted to
+the type that PyTorch gave it.
+
+One rule also serves the forms that work in place, fill `out=` or start with `_foreach_`. An operation without a rule
+goes through PyTorch's own decomposition, if it has one.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from gradkiln.core import dtypes
+from gradkiln.core.dtypes import DType, is_bool, is_float
+from gradkiln.core.node import Node, quietly
+from gradkiln.primitives.arrays.indexing import checked_index
+from gradkiln.primitives.control.host import check
+from gradkiln.pytorch.arrays import DTYPES, TORCH_DTYPES
+from gradkiln.tensors.operands import Scalar, node_of
+from gradkiln.tensors.tensor import Tensor, read, wrap
+from gradkiln.transforms.differentiation import vjp
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    writes: tuple[str, ...]  # The arguments that it assigns to itself.
+    draws: bool  # It takes `generator`, which is one of ours.
+    # It takes `count(mask)`, for a length that depends on values. That gives how many elements are not zero in this
+    # call, and has later calls check that they have as many.
+    needs_count: bool
+
+
+RULES: dict[str, Rule] = {}
+VIEW_RULES: dict[str, Callable[..., Any]] = {}
+"""Each takes a shape and the other arguments, and gives the steps to the view, or a list of those for several."""
+
+
+def rule(*names: str, writes: Sequence[str] = ()) -> Callable[[Function], Function]:
+    """A name is as "add" for all overloads, or as "max.dim" or "max.default" for one."""
+
+    def register(function: Function) -> Function:
+        taken = inspect.signature(function).parameters
+        RULES.update(dict.fromkeys(names, Rule(function, tuple(writes), "generator" in taken, "count" in taken)))
+        return function
+
+    return register
+
+
+def view_rule(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        VIEW_RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def is_number(value: Any) -> bool:
+    return not isinstance(value, Tensor) or type(value) is Scalar
+
+
+def default_float() -> DType:
+    return DTYPES[torch.get_default_dtype()]
+
+
+def typed(value: Any, dtype: DType) -> Tensor:
+    """A tensor or a number in this type. As in PyTorch, an integer that does not fit wraps round."""
+    if isinstance(value, complex):
+        raise NotImplementedError("jit: complex numbers cannot be compiled")
+    if type(value) is int and not is_float(dtype):
+        return wrap(node_of("jit", quietly().run(dtypes.int64.type(value).astype, dtype)))
+    return wrap(node_of("jit", value, dtype))
+
+
+def _kind(dtype: DType) -> int:
+    return 2 if is_float(dtype) else int(not is_bool(dtype))
+
+
+def common_type(*values: Any) -> DType:
+    """PyTorch's: tensors of rank 0, and after them numbers, count only if they are of a higher kind."""
+    found: DType | None = None
+    tensors = [own for own in values if not is_number(own)]
+    numbers = [
+        dtypes.bool_ if type(own) is bool else default_float() if isinstance(own, float | Scalar) else dtypes.int64
+        for own in values
+        if is_number(own) and own is not None
+    ]
+    for group in ([own.dtype for own in tensors if own.ndim], [own.dtype for own in tensors if not own.ndim], numbers):
+        highest = None
+        for own in group:
+            is_same = highest is None or highest == own
+            highest = own if is_same else DTYPES[torch.promote_types(TORCH_DTYPES[highest], TORCH_DTYPES[own])]  # type: ignore[index]
+        if highest is not None and (found is None or _kind(highest) > _kind(found)):
+            found = highest
+    assert found is not None
+    return found
+
+
+def common(*values: Any, floats: bool = False) -> list[Any]:
+    """The values as tensors of one type, which `floats` makes a float type. None stays."""
+    dtype = common_type(*values)
+    dtype = default_float() if floats and not is_float(dtype) else dtype
+    return [None if own is None else typed(own, dtype) for own in values]
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """A tensor of rank 0 counts as having one axis."""
+    return dim % max(rank, 1)
+
+
+def axes_of(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Those of a reduction. No axes mean all."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted({dim % rank for dim in dims})) if dims and rank else tuple(range(rank))
+
+
+def per_axis(values: Sequence[int], rank: int) -> list[int]:
+    """One number stands for all axes."""
+    return list(values) * rank if len(values) == 1 else list(values)
+
+
+def in_range(index: Tensor, size: Any, *, may_be_negative: bool = False) -> Node:
+    """Positions that compiled code checks."""
+    return checked_index(read(index), size, wrap=may_be_negative)
+
+
+def require(holds: Tensor, message: str) -> None:
+    """Have compiled code raise where PyTorch would."""
+    if read(holds).value is None:
+        check(read(holds), message, RuntimeError)
+
+
+def pulled_back(function: Callable[..., Tensor], cotangent: Tensor, *primals: Tensor) -> Any:
+    """For a backward operation: the gradients by our own derivative, so that both compile to the same kernels."""
+    found = vjp(function, *primals)[1](cotangent)
+    return found[0] if len(primals) == 1 else list(found)

@@ -1,0 +1,298 @@
+"""Each ATen operation runs in PyTorch, as it would without `jit`, and its rule adds it to the trace."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gradkiln.core.basics import reshape
+from gradkiln.core.context import pristine, setting, user_source
+from gradkiln.core.dim import UndecidableError, exposed, has_dims
+from gradkiln.core.node import Node, constant, scalar
+from gradkiln.functions.reductions import count_nonzero
+from gradkiln.primitives.elementwise.logic import equal
+from gradkiln.pytorch import private
+from gradkiln.pytorch.arrays import array_of, dtype_of, geometry_of
+from gradkiln.pytorch.draws import Streams
+from gradkiln.pytorch.ledger import Ledger
+from gradkiln.pytorch.memory import View
+from gradkiln.pytorch.schemas import Operation, describe
+from gradkiln.pytorch.sizes import Sized, real_of, size_of
+from gradkiln.staging.stand_ins.base import as_tensor, concrete, is_stand_in, mapped, shadow
+from gradkiln.tensors.tensor import Tensor, read, wrap
+
+_CONSTANTS = ("lift_fresh", "lift_fresh_copy")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from tensors_in(part)
+
+
+def _has_sizes(value: Any) -> bool:
+    return any(map(_has_sizes, value)) if isinstance(value, list | tuple) else isinstance(value, Sized | torch.SymInt)
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, streams: Streams) -> None:
+        self.ledger, self.streams, self.tracer = ledger, streams, ledger.tracer
+        self.mode = private.Operations(self._handle)
+        # The name, arguments and keywords of a call in which this call's floats have taken the places of stand-ins.
+        self.substitutes: tuple[str, Any, Any] | None = None
+
+    def _handle(self, operation: Any, arguments: Any, keywords: Any) -> Any:
+        if not self.tracer.inputs.is_running():
+            return operation(*arguments, **keywords)
+        return self.tracer.watcher.unwatched(self._record, operation, arguments, keywords)
+
+    def _record(self, overload: Any, arguments: Any, keywords: Any) -> Any:
+        operation = describe(overload)
+        if operation is None:
+            self.ledger.refuse(f"{overload} cannot be compiled; use torch.where, or Python's if")
+        if operation.is_passive:
+            return overload(*arguments, **keywords)
+        if operation.is_composite and operation.rule is None and not operation.name.startswith("_foreach"):
+            with self.mode:
+                return private.call_composite(overload, arguments, keywords)
+        if operation.name in _CONSTANTS:
+            self.ledger.adopt_constant(arguments[0])
+        with setting(origin=types.SimpleNamespace(source=user_source())):
+            named = operation.bind(arguments, keywords)
+            for tensor in tensors_in([named[name] for name in named if name not in operation.written]):
+                if not private.is_all_zeros(tensor):
+                    self.ledger.touch(tensor, may_be_a_copy=True)
+
+            def run() -> Any:
+                return overload(*real_of(arguments), **{name: real_of(own) for name, own in keywords.items()})
+
+            if operation.gives_a_view:
+                return self._view(operation, named, run)
+            if operation.written:
+                return self._mutate(operation, self._with_stand_ins(operation, named), run)
+            return self._compute(operation, self._with_stand_ins(operation, named), run)
+
+    def _with_stand_ins(self, operation: Operation, named: dict[str, Any]) -> dict[str, Any]:
+        if self.substitutes is None or self.substitutes[0] != operation.name:
+            return named
+        (_, arguments, keywords), self.substitutes = self.substitutes, None
+
+        def merged(given: Any, found: Any) -> Any:
+            if isinstance(given, list | tuple) and isinstance(found, list) and len(given) == len(found):
+                return list(map(merged, given, found))
+            if is_stand_in(given) and type(found) is float and repr(found) == repr(shadow(given)):
+                return given
+            mapped(concrete, given)
+            return found
+
+        given = dict(zip(named, arguments)) | keywords
+        found = {name: merged(own, named.get(name)) for name, own in given.items()}
+        return {name: found.get(name, own) for name, own in named.items()}
+
+    def _operand(self, value: Any) -> Any:
+        """An argument as a rule takes it."""
+        if isinstance(value, torch.Tensor):
+            return wrap(self.ledger.node_of(value))
+        if isinstance(value, list | tuple):
+            return list(map(self._operand, value))
+        if isinstance(value, torch.dtype):
+            return dtype_of(value)
+        if isinstance(value, torch.SymBool):
+            return bool(value)
+        return as_tensor(value) if is_stand_in(value) else exposed(size_of(value))
+
+    def _view(self, operation: Operation, named: dict[str, Any], run: Any) -> Any:
+        base, *others = named.values()
+        if operation.view_rule is None:
+            self.ledger.refuse(f"PyTorch's operation {operation.title} cannot be compiled")
+        is_sized = _has_sizes([base, *others])
+        if private.is_all_zeros(base):
+            return run()
+        if operation.name == "resize_":
+            return self._resize(base, run)
+        parent = self.ledger.view_of(base)
+        shape = tuple(map(size_of, base.shape))
+        if operation.written and is_sized:
+            raise UndecidableError(f"it changes a shape in place, with {operation.name}")
+        found = run()
+        if operation.name in ("as_strided", "as_strided_"):
+            if is_sized:
+                raise UndecidableError("it takes a view by its strides")
+            return self.ledger.adopt_view(found, parent.memory.view_at(geometry_of(found)), is_sized=False)
+        steps = operation.view_rule(shape, *[self._operand(own) for own in others])
+        views = [View(parent.memory, parent, own) for own in (steps if isinstance(steps, list) else [steps])]
+        made = [self.ledger.adopt_view(*pair, is_sized=is_sized) for pair in zip(tensors_in(found), views, strict=True)]
+        return made if isinstance(found, list | tuple) else made[0]
+
+    def _resize(self, tensor: torch.Tensor, run: Any) -> Any:
+        memory, before = self.ledger.touch(tensor), geometry_of(tensor)
+        is_empty = not tensor.untyped_storage().nbytes()
+        found = run()
+        if geometry_of(found) != before and is_empty:
+            self._adopt_anew(found, constant(array_of(torch.zeros_like(found))))
+        elif geometry_of(found) != before:
+            memory.view_at(geometry_of(found))
+        return found
+
+    def _adopt_anew(self, tensor: torch.Tensor, node: Node) -> None:
+        """PyTorch has resized it to take a result."""
+        if self.ledger.touch(tensor).outside is not None:
+            self.ledger.note("resizes a tensor from outside")
+        self.ledger.adopt(tensor, node)
+
+    def _compute(self, operation: Operation, named: dict[str, Any], run: Any) -> Any:
+        if operation.rule is None and operation.is_random:
+            return self._decomposed(operation, named)
+        if operation.rule is not None and operation.rule.writes:
+            return self._mutate(operation, named, run)
+        found = self._without_drawing(operation, named, run)
+        if operation.name == "_local_scalar_dense":
+            return self._number(named["self"], found)
+        values = self._values(operation, named, found)
+        return self._adopted(found, values, operation)
+
+    def _without_drawing(self, operation: Operation, named: dict[str, Any], run: Any) -> Any:
+        """PyTorch's own draw only checks the arguments."""
+        if not operation.is_random:
+            return run()
+        generator = self.streams.of(named.get("generator")).generator
+        before = generator.get_state()
+        try:
+            return run()
+        finally:
+            generator.set_state(before)
+
+    def _adopted(self, found: Any, values: Any, operation: Operation) -> Any:
+        if isinstance(found, list | tuple):
+            return type(found)(self._adopted(own, value, operation) for own, value in zip(found, values, strict=True))
+        if isinstance(found, torch.Tensor):  # PyTorch may fill in a result that was not asked for, with anything.
+            return self.ledger.adopt(
+                found, constant(array_of(torch.zeros_like(found))) if values is None else read(values)
+            )
+        if isinstance(values, Tensor) and found is not None:
+            return self._pinned(read(values), found, operation.name)
+        return found
+
+    def _number(self, tensor: torch.Tensor, found: Any) -> Any:
+        """C++ needs the value, to go on with."""
+        if isinstance(found, float):
+            self.ledger.note("needs a tensor's value in Python", "return the tensor and read it outside")
+            return found
+        return self._pinned(reshape(self.ledger.node_of(tensor), ()), found, "an integer")
+
+    def _pinned(self, node: Node, found: Any, what: str) -> Any:
+        if node.value is not None:
+            return found
+        if isinstance(found, bool):
+            return self.tracer.branches.decide(node, found)
+        self.tracer.branches.pin(equal(node, scalar(found, node.dtype)), what)
+        return found
+
+    def _values(self, operation: Operation, named: dict[str, Any], found: Any) -> Any:
+        """The results as our tensors, nested as PyTorch's are."""
+        rule = operation.rule
+        if rule is None:
+            return self._operand(self._decomposed(operation, named))
+        if operation.name.startswith("_foreach"):
+            return [self._apply(operation, own, None) for own in _each(named)]
+        return self._apply(operation, named, found)
+
+    def _apply(self, operation: Operation, named: dict[str, Any], found: Any) -> Any:
+        rule, extras = operation.rule, {}
+        assert rule is not None
+        if rule.needs_count:
+            extras["count"] = functools.partial(self._count, [*tensors_in([*named.values()])])
+        if not rule.draws:
+            return operation.call(named, self._operand, extras)
+        traced, known = self.streams.of(named.get("generator")).draw()
+        values = operation.call(named, self._operand, {"generator": traced})
+        with pristine():
+            drawn = operation.call(named, _known_operand, {"generator": known})
+        for real, own in zip(tensors_in(found), drawn if isinstance(drawn, list | tuple) else [drawn]):
+            array_of(real)[...] = own._node.value
+        return values
+
+    def _count(self, operands: list[torch.Tensor], mask: Tensor) -> int:
+        known = self.tracer.branches.known
+        for operand in operands:
+            known[self.ledger.node_of(operand)] = constant(self.ledger.value_of(operand))
+        node = read(count_nonzero(mask))
+        return self._pinned(node, int(self.tracer.branches.evaluate(node)), "a shape")  # type: ignore[arg-type]
+
+    def _decomposed(self, operation: Operation, named: dict[str, Any]) -> Any:
+        if operation.decomposition is not None:
+            with self.mode:
+                found = operation.decompose({name: mapped(concrete, own) for name, own in named.items()})
+            if found is not NotImplemented:
+                return found
+        self.ledger.refuse(f"PyTorch's operation {operation.title} cannot be compiled")
+
+    def _mutate(self, operation: Operation, named: dict[str, Any], run: Any) -> Any:
+        ledger, rule = self.ledger, operation.rule
+        names = operation.written if rule is None else (*operation.written, *rule.writes)
+        targets = [*tensors_in([named[name] for name in dict.fromkeys(names)])]
+        for target in targets:
+            ledger.before_writing(target)
+        if rule is not None and rule.writes:
+            return self._apply_writing(operation, named, targets, run)
+        shapes = [real_of(target).shape for target in targets]
+        # A decomposition computes, so it must come while the operands have their old values.
+        made = self._decomposed(operation, named) if rule is None else None
+        found = self._without_drawing(operation, named, run)
+        if operation.name.startswith("_foreach") and rule is not None:
+            values: Any = (self._apply(operation, own, None) for own in _each(named))
+        elif rule is None:
+            values = self._operand([*tensors_in(made)])
+            for target, own in zip(targets, tensors_in(made)) if operation.is_random else ():
+                real_of(target).detach().copy_(real_of(own))
+        else:
+            values = self._apply(operation, named, found)
+            values = values if isinstance(values, list | tuple) else [values]
+        for target, shape, value in zip(targets, shapes, values, strict=True):
+            if real_of(target).shape == shape:
+                ledger.write(target, read(value))
+            elif has_dims(value.shape):
+                raise UndecidableError("it resizes a tensor to take a result")
+            else:
+                self._adopt_anew(target, read(value))
+        return found if found is None else targets[0] if isinstance(found, torch.Tensor) else tuple(targets)
+
+    def _apply_writing(self, operation: Operation, named: dict[str, Any], targets: list[Any], run: Any) -> Any:
+        """The rule assigns to its operands."""
+        found, handles = run(), {id(target): self._operand(target) for target in targets}
+        before = {key: read(handle) for key, handle in handles.items()}
+
+        def operand(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(operand, value))
+            return handles[id(value)] if id(value) in handles else self._operand(value)
+
+        values = operation.call(named, operand, {})
+        for target in targets:
+            if (node := read(handles[id(target)])) is not before[id(target)]:
+                self.ledger.write(target, node)
+        return self._adopted(found, values, operation)
+
+
+def _each(named: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The arguments for each tensor of a `_foreach` operation."""
+    count = len(next(own for own in named.values() if isinstance(own, list)))
+    for position in range(count):
+        yield {
+            name: own[position] if isinstance(own, list) or name == "scalars" else own for name, own in named.items()
+        }
+
+
+def _known_operand(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_known_operand, value))
+    value = shadow(real_of(value))
+    if isinstance(value, torch.Tensor):
+        return wrap(constant(array_of(value.detach().clone())))
+    return dtype_of(value) if isinstance(value, torch.dtype) else value
