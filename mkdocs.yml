@@ -54,6 +54,7 @@ nav:
       - checkpoints.md
       - fitting.md
       - equations.md
+      - sampling.md
       - distributed.md
       - cuda.md
   - Shipping and files:

@@ -45,6 +45,7 @@ _MODULES = (
     "integrate",
     "kann",
     "linalg",
+    "mcmc",
     "nn",
     "onnx",
     "optim",

@@ -8,6 +8,7 @@ from gradkiln import graph as graph
 from gradkiln import integrate as integrate
 from gradkiln import kann as kann
 from gradkiln import linalg as linalg
+from gradkiln import mcmc as mcmc
 from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim
@@ -350,6 +351,7 @@ __all__ = [
     'max_with_index',
     'maximize',
     'maximum',
+    'mcmc',
     'mean',
     'median',
     'meshgrid',
