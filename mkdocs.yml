@@ -45,6 +45,7 @@ nav:
       - linalg.md
       - special.md
       - random.md
+      - distributions.md
       - array-api.md
       - extending.md
       - graphs.md

@@ -41,6 +41,7 @@ _MODULES = (
     "data",
     "debug",
     "distributed",
+    "distributions",
     "graph",
     "integrate",
     "kann",

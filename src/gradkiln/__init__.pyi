@@ -4,6 +4,7 @@
 from gradkiln import data as data
 from gradkiln import debug as debug
 from gradkiln import distributed as distributed
+from gradkiln import distributions as distributions
 from gradkiln import graph as graph
 from gradkiln import integrate as integrate
 from gradkiln import kann as kann
@@ -251,6 +252,7 @@ __all__ = [
     'diff',
     'digamma',
     'distributed',
+    'distributions',
     'divide',
     'dot',
     'e',

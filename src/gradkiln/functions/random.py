@@ -9,19 +9,21 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from gradkiln.core import dtypes
-from gradkiln.core.basics import beside, cast, reshape, where
+from gradkiln.core.basics import beside, broadcast_to, cast, reshape, where
 from gradkiln.core.context import context
 from gradkiln.core.dim import Dim, is_negative
 from gradkiln.core.dtypes import DType, as_dtype, float32, float64, int32, int64, is_float, is_integer, uint64
 from gradkiln.core.locking import holding
 from gradkiln.core.node import Node, RunTimeValue, scalar, stop_gradient
 from gradkiln.core.shapes import Shape, as_shape, broadcast_shapes, normalize_axis
+from gradkiln.functions import draws
+from gradkiln.functions.draws import GAMMA, mix, unit_interval
 from gradkiln.functions.indexing import take_along
 from gradkiln.primitives.arrays.cumulative import running_sum
 from gradkiln.primitives.arrays.indexing import checked_index
@@ -29,30 +31,17 @@ from gradkiln.primitives.arrays.movement import iota, size_value, slice_axis
 from gradkiln.primitives.arrays.ordering import argsort, search_sorted
 from gradkiln.primitives.arrays.reductions import reduce_sum
 from gradkiln.primitives.control.host import check
-from gradkiln.primitives.elementwise.arithmetic import absolute, minimum
+from gradkiln.primitives.elementwise.arithmetic import absolute, floor, minimum
 from gradkiln.primitives.elementwise.logic import bitwise_right_shift, equal
-from gradkiln.primitives.elementwise.transcendental import cos, log, log1p, sqrt
+from gradkiln.primitives.elementwise.transcendental import cos, exp, log, log1p, sigmoid, sqrt
 from gradkiln.tensors.operands import eagerly, is_weak, node_of, promoted
 from gradkiln.tensors.scope import StreamPosition, lanes
 from gradkiln.tensors.stateful import Stateful
 from gradkiln.tensors.tensor import Tensor, read, value_of, wrap
 from gradkiln.tensors.writing import assign, mutate
 
-_GAMMA = 0x9E3779B97F4A7C15
 _LOW_HALF = 0xFFFFFFFF
 _counter_locks: dict[int, threading.RLock] = {}  # By process, as a fork may copy a lock that another thread holds.
-
-
-def _mix(word: Node) -> Node:
-    word = (word ^ bitwise_right_shift(word, 30)) * 0xBF58476D1CE4E5B9
-    word = (word ^ bitwise_right_shift(word, 27)) * 0x94D049BB133111EB
-    return word ^ bitwise_right_shift(word, 31)
-
-
-def _unit_interval(word: Node, dtype: DType) -> Node:
-    """The word's top bits as a float in [0, 1). Vector units convert signed integers best."""
-    bits, integer = (24, int32) if dtype == float32 else (53, int64)
-    return cast(cast(bitwise_right_shift(word, 64 - bits), integer), dtype) * 2.0**-bits
 
 
 def _high_product(first: Node, second: Node) -> Node:
@@ -72,10 +61,10 @@ def _key_of(function: str, seed: Any) -> Node:
     if isinstance(seed, numbers.Integral) and not isinstance(seed, RunTimeValue):
         if not 0 <= int(seed) < 2**64:
             raise ValueError(f"{function}: got the seed {seed}; use an integer from 0 to 2**64 - 1")
-        return _mix(scalar(int(seed), uint64))
+        return mix(scalar(int(seed), uint64))
     if not isinstance(seed, Tensor | np.ndarray | np.generic) or seed.shape or not is_integer(seed.dtype):
         raise TypeError(f"{function}: got the seed {seed!r:.60}; use one integer, or None for a fresh seed")
-    return _mix(node_of(function, seed, uint64))
+    return mix(node_of(function, seed, uint64))
 
 
 def _float_type(function: str, dtype: Any, *parameters: Any) -> DType:
@@ -97,7 +86,7 @@ def _shape_of(function: str, size: Any, *parameters: Node) -> Shape:
     return shape
 
 
-def _require(holds: Node, message: str) -> None:
+def require(holds: Node, message: str) -> None:
     """Raise now if the parameters' values are known, and otherwise when the graph runs."""
     if holds.value is None:
         check(holds, message, ValueError)
@@ -162,11 +151,11 @@ class Generator(Stateful):
             stride = stride * size
         lock = _counter_locks.setdefault(os.getpid(), threading.RLock())
         start = holding(lock, self._advance, size_value(count * stride, uint64))
-        first = read(self.key) + (start + (offset + 1)) * _GAMMA
-        return _mix(reshape(iota(count, uint64), shape) * (size_value(stride, uint64) * _GAMMA) + first)
+        first = read(self.key) + (start + (offset + 1)) * GAMMA
+        return mix(reshape(iota(count, uint64), shape) * (size_value(stride, uint64) * GAMMA) + first)
 
     def _uniform(self, shape: Shape, dtype: DType) -> Node:
-        return _unit_interval(self._words(shape), dtype)
+        return unit_interval(self._words(shape), dtype)
 
     def _normal(self, shape: Shape, dtype: DType) -> Node:
         """Box and Muller's transform. One word has enough bits for both numbers of a float32."""
@@ -194,7 +183,7 @@ class Generator(Stateful):
         dtype = _float_type("uniform", dtype, low, high)
         low, high = node_of("uniform", low, dtype), node_of("uniform", high, dtype)
         shape = _shape_of("uniform", size, low, high)
-        _require(~(high < low), "uniform: high is below low; swap them")
+        require(~(high < low), "uniform: high is below low; swap them")
         return wrap(low + (high - low) * beside(self._uniform(shape, dtype), low, high))
 
     def standard_normal(self, size: Any = None, dtype: Any = None) -> Tensor:
@@ -206,21 +195,61 @@ class Generator(Stateful):
         dtype = _float_type("normal", dtype, loc, scale)
         loc, scale = node_of("normal", loc, dtype), node_of("normal", scale, dtype)
         shape = _shape_of("normal", size, loc, scale)
-        _require(~(scale < 0), "normal: scale is negative; pass a standard deviation of 0 or more")
+        require(~(scale < 0), "normal: scale is negative; pass a standard deviation of 0 or more")
         return wrap(loc + scale * beside(self._normal(shape, dtype), loc, scale))
 
     def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = None) -> Tensor:
         """Exponential numbers of mean `scale`, differentiable in it."""
         scale = node_of("exponential", scale, _float_type("exponential", dtype, scale))
         shape = _shape_of("exponential", size, scale)
-        _require(~(scale < 0), "exponential: scale is negative; pass a mean of 0 or more")
+        require(~(scale < 0), "exponential: scale is negative; pass a mean of 0 or more")
         return wrap(scale * -log1p(-beside(self._uniform(shape, scale.dtype), scale)))
+
+    def _keyed(self, sampler: Callable[..., Node], shape: Shape, *parameters: Node) -> Node:
+        """One of the samplers in `draws`."""
+        wide = [broadcast_to(cast(parameter, float64), shape) for parameter in parameters]
+        return sampler(beside(self._words(shape), *parameters), *wide)
+
+    def _log_gamma(self, concentration: Tensor, shape: Shape) -> Tensor:
+        return wrap(self._keyed(draws.log_gamma, shape, read(concentration)))
+
+    def _beta(self, a: Tensor, b: Tensor, shape: Shape) -> Tensor:
+        first, second = (read(self._log_gamma(each, shape)) for each in (a, b))
+        return wrap(cast(sigmoid(first - second), a.dtype))
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None, dtype: Any = None) -> Tensor:
+        """Gamma numbers of mean `shape * scale`, differentiable in both."""
+        dtype = _float_type("gamma", dtype, shape, scale)
+        shape, scale = node_of("gamma", shape, dtype), node_of("gamma", scale, dtype)
+        require((shape > 0) & (scale >= 0), "gamma: shape must be positive, and scale 0 or more")
+        logarithm = self._keyed(draws.log_gamma, _shape_of("gamma", size, shape, scale), shape)
+        return wrap(cast(exp(logarithm), dtype) * scale)
+
+    def beta(self, a: Any, b: Any, size: Any = None, dtype: Any = None) -> Tensor:
+        """Beta numbers of mean `a / (a + b)`, differentiable in both."""
+        dtype = _float_type("beta", dtype, a, b)
+        a, b = node_of("beta", a, dtype), node_of("beta", b, dtype)
+        require((a > 0) & (b > 0), "beta: a and b must be positive")
+        return self._beta(wrap(a), wrap(b), _shape_of("beta", size, a, b))
+
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Tensor:
+        """Counts of independent events, of which `lam` are expected."""
+        lam = stop_gradient(node_of("poisson", lam, float64))
+        require((lam >= 0) & (lam <= draws.LARGEST_COUNT), "poisson: lam must be from 0 to 2**52")
+        return wrap(cast(self._keyed(draws.poisson, _shape_of("poisson", size, lam), lam), int64))
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Tensor:
+        """Counts of successes in `n` trials, each with probability `p`."""
+        n, p = (stop_gradient(node_of("binomial", each, float64)) for each in (n, p))
+        is_count = (n >= 0) & (n <= draws.LARGEST_COUNT) & equal(n, floor(n))
+        require(is_count & (p >= 0) & (p <= 1), "binomial: n must be a whole number from 0 to 2**52, and p in [0, 1]")
+        return wrap(cast(self._keyed(draws.binomial, _shape_of("binomial", size, n, p), n, p), int64))
 
     def bernoulli(self, p: Any = 0.5, size: Any = None) -> Tensor:
         """A bool mask, true with probability `p`: to 24 bits, or to 53 if `p` is a float64 tensor."""
         p = node_of("bernoulli", p, float32 if is_weak(p) else _float_type("bernoulli", None, p))
         shape = _shape_of("bernoulli", size, p)
-        _require((p >= 0) & (p <= 1), "bernoulli: p is outside [0, 1]; pass a probability")
+        require((p >= 0) & (p <= 1), "bernoulli: p is outside [0, 1]; pass a probability")
         return wrap(beside(self._uniform(shape, p.dtype), p) < p)
 
     def integers(
@@ -237,7 +266,7 @@ class Generator(Stateful):
         shape = _shape_of("integers", size, first, last)
         holds = first_fits & last_fits & (first <= last)
         if 0 not in shape and holds.value is not None:
-            _require(holds, f"{message} (got {low!r:.40} and {high!r:.40} for {dtype})")
+            require(holds, f"{message} (got {low!r:.40} and {high!r:.40} for {dtype})")
         first, last = cast(first, uint64), cast(last, uint64)
         return wrap(cast(_checked(first + self._below(shape, last - first + 1), holds, message), dtype))
 
@@ -277,7 +306,7 @@ class Generator(Stateful):
         if not replace:
             holds = holds & (reduce_sum(cast(p > 0, int64), [0]) >= size_value(count, int64))
         if holds.value is not None:
-            _require(holds, message)
+            require(holds, message)
         return _checked(reshape(self._draws(p, count, replace), shape), holds, message)
 
     def _draws(self, weights: Node, count: Any, replace: bool) -> Node:
@@ -344,11 +373,11 @@ def multinomial(
         )
     weights = cast(weights, float64)
     totals = reduce_sum(where(weights < 0, math.nan, weights), [last])
-    _require((totals > 0) & (totals < math.inf), "multinomial: weights must be finite, not negative and not all zero")
+    require((totals > 0) & (totals < math.inf), "multinomial: weights must be finite, not negative and not all zero")
     replacement = replacement or count == 1  # That spares sorting.
     if not replacement:
         enough = reduce_sum(cast(weights > 0, int64), [last]) >= size_value(count, int64)
-        _require(
+        require(
             enough, "multinomial: a row has fewer weights above 0 than num_samples; take fewer, or with replacement"
         )
         weights = weights / reshape(totals, (*totals.shape, 1))  # Tiny weights would make every time infinite.
@@ -366,6 +395,10 @@ uniform = default_generator.uniform
 standard_normal = default_generator.standard_normal
 normal = default_generator.normal
 exponential = default_generator.exponential
+gamma = default_generator.gamma
+beta = default_generator.beta
+poisson = default_generator.poisson
+binomial = default_generator.binomial
 bernoulli = default_generator.bernoulli
 integers = default_generator.integers
 permutation = default_generator.permutation
