@@ -83,7 +83,9 @@ def _shape_for_kernels(body: Body, tuning: Tuning) -> Body:
 def optimize(body: Body, tuning: Tuning = TUNING) -> Body:
     """The passes on the graph."""
     with pristine(recording=0):
-        return _shape_for_kernels(_restructure(_merge_loops(decompose(body)), tuning), tuning)
+        body = decompose(body)
+        body = simplify(body, tuning) if _has_scans(body) else body  # Equal loops must have the same operands.
+        return _shape_for_kernels(_restructure(_merge_loops(body), tuning), tuning)
 
 
 def compile_body(body: Body, updates: Mapping[int, int], target: Target, offload: Offload | None = None) -> Program:

@@ -334,6 +334,11 @@ class Session(Guest):
         if self._is_rewound:  # Gradients that it still held would have to be given new memory.
             for memory in self.ledger.outer_memories:
                 memory.outside = None
-            for part in (self.ledger, self.interception):
-                vars(part).clear()
-            self._claimed, self._live, self._assignments, self._recording = {}, [], [], None
+            vars(self.ledger).clear()
+            self._assignments = []
+        # All of these hold the tracer, and circles would keep models alive.
+        for part in (self.interception.recorder, self.interception):
+            vars(part).clear()
+        for name in ("tracer", "watcher"):
+            vars(self).pop(name), vars(self.ledger).pop(name, None)
+        self._claimed, self._live, self._recording = {}, [], None

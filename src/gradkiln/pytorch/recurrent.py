@@ -28,7 +28,7 @@ class _Whole(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         with private.unrecorded():
             found = [own.detach().clone() for own in theirs(*real_of(tensors))]
-            if not recorder.tracer.inputs.is_running():  # The caller's backward pass, after a trace with effects.
+            if not vars(recorder):  # The caller's backward pass, after a trace with effects.
                 return tuple(found)
             return recorder.tracer.watcher.unwatched(_adopted, recorder, found, ours, tensors)
 
