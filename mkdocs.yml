@@ -34,6 +34,7 @@ nav:
   - index.md
   - Learning:
       - tutorial.md
+      - pytorch.md
       - from-pytorch.md
       - from-jax-and-numpy.md
       - compiling.md
