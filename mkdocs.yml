@@ -57,6 +57,7 @@ nav:
       - fitting.md
       - equations.md
       - sampling.md
+      - pharmacokinetics.md
       - distributed.md
       - cuda.md
   - Shipping and files:
