@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow test-random test-cross lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-slow test-random test-pytorch test-cross lint docs bench test-gpu bench-gpu
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -38,6 +38,10 @@ test-random: $(VENV)/installed-test
 	GRADKILN_RANDOM_PROGRAMS=16500:18500 $(ZIG) GRADKILN_CFLAGS=-march=x86_64 $(RANDOM)
 	GRADKILN_RANDOM_PROGRAMS=18500:20000 CC=gcc GRADKILN_CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
 		LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 $(RANDOM)
+
+# PyTorch's own tables of operators, modules and optimisers. It prints how many agree, and why the others are refused.
+test-pytorch: $(VENV)/installed-test
+	$(PYTEST) -m tables -rP tests/pytorch/test_tables.py
 
 # Exported C as WebAssembly, on Arm and for Cortex-M. The cross-compiler for the first two is the ziglang package.
 test-cross: $(VENV)/installed-test

@@ -17,6 +17,7 @@ from gradkiln.core.node import constant
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import DTYPES, is_ordinary
+from gradkiln.pytorch.halves import HALVES
 from gradkiln.pytorch.optimizers import Counters
 from gradkiln.pytorch.recorder import Recorder, tensors_in
 from gradkiln.pytorch.sizes import Sized, real_of, size_of, symbol_for
@@ -33,6 +34,8 @@ _READ_INTEGERS = frozenset(
     ["tensor_split", "_pad_packed_sequence", "_pack_padded_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"]
 )
 """Their C++ reads the memory of integer tensors."""
+_MISUSE_OUT = ("linalg_matrix_rank", "matmul")
+"""Under a mode the first leaves `out` as it was, and the second changes its shape and changes it back."""
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _MAKE_TENSORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "eq", "ne", "lt", "le", "gt", "ge")
@@ -92,12 +95,24 @@ class Interception:
             from gradkiln.pytorch.recurrent import run_layers
 
             return run_layers(self.recorder, function, *arguments)
+        elif name in _MISUSE_OUT and (out := keywords.get("out")) is not None:
+            found = function(*arguments, **(keywords | {"out": None}))
+            return (out if out.shape == found.shape else out.resize_(found.shape)).copy_(found)
+        elif name.startswith("as_strided"):
+            self._check_offset(name, arguments, keywords)
         elif name in _READ_INTEGERS:
             self._aside(self._pin_integers, given[1:], name)
         elif function in (torch.autograd.backward, torch.autograd.grad):
             return self._differentiate(function, arguments, keywords)
         result = self.mode.enter_into(function, arguments, keywords) if is_python else function(*arguments, **keywords)
         return _for_the_user(result) if name in _OF_SHAPES else result
+
+    def _check_offset(self, name: str, arguments: Any, keywords: Any) -> None:
+        """An argument may lie anywhere in its storage, and the function has it on a storage that starts with it."""
+        offsets = [*arguments[4 if name.endswith("scatter") else 3 :], keywords.get("storage_offset")]
+        origin = self._aside(self.ledger.touch, arguments[0] if arguments else keywords["input"]).outside
+        if origin is not None and origin.path is not None and any(own is not None for own in offsets):
+            self.ledger.refuse(f"{name} with a storage_offset cannot be compiled for an argument; slice or clone() it")
 
     def _access(self, function: Any, action: str, name: str, arguments: Any) -> Any:
         tensor = arguments[0]
@@ -113,6 +128,8 @@ class Interception:
     def _read(self, function: Any, name: str, arguments: Any, keywords: Any) -> Any:
         """A value goes from a tensor to Python."""
         tensor = arguments[0]
+        if tensor.dtype in HALVES:
+            self.ledger.note(f"needs the value of a tensor of {tensor.dtype} in Python", "convert it with float()")
         if private.is_functorch_tensor(tensor) or tensor.dtype not in DTYPES:
             return function(*arguments, **keywords)
         with private.unrecorded():

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from gradkiln.core import dim
-from gradkiln.core.basics import broadcast_to, cast, zeros
+from gradkiln.core.basics import broadcast_to, zeros
 from gradkiln.core.context import context
 from gradkiln.core.dim import UndecidableError, has_dims
 from gradkiln.core.node import IDENTITY, Node, apply_symbolic, constant
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import DTYPES, array_of, dtype_of, geometry_of, is_dense, is_ordinary
+from gradkiln.pytorch.arrays import DTYPES, array_of, dtype_of, geometry_of, is_dense, is_ordinary, storage_array
+from gradkiln.pytorch.halves import converted
 from gradkiln.pytorch.memory import Memory, View
 from gradkiln.pytorch.outside import Old, Path, gradient_memory, passed_memory, state_memory
 from gradkiln.pytorch.sizes import Sized, real_of, sized
@@ -157,6 +158,7 @@ class Ledger:
             return tensor.view_
         if tensor.dtype != memory.dtype:
             self.refuse(f"{memory.dtype} memory is viewed as {tensor.dtype}, which cannot be compiled")
+        self._see_direct_writes(tensor, memory)
         if memory.borrowed is not None and (array := memory.borrowed[0]).tobytes() != memory.borrowed[1]:
             memory.value, memory.borrowed = wrap(constant(array.copy())), (array, array.tobytes())
         if memory.source is not None and memory.source[0].value is not memory.source[1]:
@@ -173,6 +175,8 @@ class Ledger:
 
     def before_writing(self, tensor: torch.Tensor) -> None:
         memory = self.touch(tensor, may_be_a_copy=True)
+        self._see_direct_writes(tensor, memory)
+        memory.is_blank = False
         if context.scope is not (memory.value._scope or self.tracer.scope):
             self.refuse("a PyTorch tensor from outside is changed in a loop or a branch of ours; use our tensors there")
         if memory.source is not None:
@@ -189,24 +193,23 @@ class Ledger:
     def write(self, tensor: torch.Tensor, node: Node) -> None:
         view = self.view_of(tensor)
         shape = view.read().shape if type(tensor) is Sized else tuple(tensor.shape)
-        view.write(broadcast_to(cast(node, dtype_of(tensor.dtype)), shape))
+        view.write(broadcast_to(converted(node, tensor.dtype), shape))
 
     def adopt(self, real: torch.Tensor, node: Node) -> torch.Tensor:
         """Have a tensor with new memory stand for the node. Gives what PyTorch must get for it."""
         self._require_ordinary(real)
         self.has_recorded = True
-        geometry, node = geometry_of(real), cast(node, dtype_of(real.dtype))
+        geometry, node = geometry_of(real), converted(node, real.dtype)
         if (dim.bind(node.shape, context.sizes.sizes) if context.sizes else node.shape) != geometry[0]:
             raise RuntimeError(f"jit: PyTorch gives shape {geometry[0]} here, but its translation {node.shape}")
-        if private.is_all_zeros(real):
-            return real
         memory = Memory(wrap(node), geometry, real.dtype)
         if not is_dense(*geometry[:2]) and real.numel() and not has_dims(node.shape):
             count = real.untyped_storage().nbytes() // real.itemsize
             memory = Memory(wrap(zeros((count,), node.dtype)), ((count,), (1,), 0), real.dtype)
             memory.view_at(geometry).write(node)
         self._memories[real.untyped_storage()] = memory
-        return sized(real, View(memory, None, ()), node.shape) if has_dims(node.shape) else real
+        is_sized = has_dims(node.shape) and not private.is_all_zeros(real)
+        return sized(real, View(memory, None, ()), node.shape) if is_sized else real
 
     def adopt_constant(self, real: torch.Tensor) -> None:
         """A tensor that PyTorch has made from Python's data, without any operation."""
@@ -217,6 +220,17 @@ class Ledger:
         self.adopt(real, constant(array.copy()))
         if is_borrowed:
             self._memories[real.untyped_storage()].borrowed = array, array.tobytes()
+
+    def leave_blank(self, tensor: torch.Tensor) -> None:
+        """PyTorch's C++ makes a tensor of a list of numbers by writing them into an empty one, without an operation."""
+        if type(tensor) is not Sized and tensor.is_contiguous() and tensor.dtype in DTYPES:
+            self.touch(tensor.zero_()).is_blank = True
+
+    def _see_direct_writes(self, tensor: torch.Tensor, memory: Memory) -> None:
+        if memory.is_blank and type(tensor) is not Sized:
+            array = storage_array(tensor.untyped_storage(), memory.geometry[0], DTYPES[memory.dtype])
+            if array.any():
+                memory.value, memory.is_blank = wrap(constant(array.copy())), False
 
     def adopt_view(self, real: torch.Tensor, view: View, *, is_sized: bool) -> torch.Tensor:
         if is_sized:

@@ -17,7 +17,7 @@ from gradkiln.core.node import PLACEHOLDER, Node
 from gradkiln.core.shapes import inverse_permutation
 from gradkiln.primitives.arrays.movement import transpose
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import geometry_of, memory_order
+from gradkiln.pytorch.arrays import dtype_of, geometry_of, memory_order
 from gradkiln.pytorch.derivative import Derivative, Recording
 from gradkiln.pytorch.gradients import cell_of
 from gradkiln.pytorch.ledger import Ledger
@@ -90,6 +90,7 @@ class Linking:
 
     def source_of(self, tensor: torch.Tensor) -> int | Maker:
         """The result that a tensor is, or what makes it."""
+        dtype_of(tensor.dtype)  # Half precision cannot leave the trace.
         if self.is_for_a_file:
             return self.outputs.add(self.ledger.node_of(tensor))
         memory, old = self.ledger.touch(tensor, may_be_a_copy=True), self.ledger.olds.get(id(tensor))

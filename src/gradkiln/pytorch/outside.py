@@ -122,6 +122,8 @@ class Old:
         """Put it on a second storage for the same memory, so that its views differ from any other tensor's."""
         with torch.inference_mode(self.tensor.is_inference()):
             self.data, alias = self.before, torch.from_numpy(array_of(self.tensor))
+            if not alias.numel():  # NumPy does not keep its strides.
+                alias = torch.empty_strided(alias.shape, self.tensor.stride(), dtype=alias.dtype)
             self.tensor.data = alias
         return alias
 

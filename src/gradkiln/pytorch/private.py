@@ -197,11 +197,14 @@ def schema_of(operation: Any) -> Schema | None:
     is_composite = torch._C._dispatch_has_kernel(operation.name()) and (
         has_kernel(operation.name(), "CompositeImplicitAutograd") and not has_kernel(operation.name(), "CPU")
     )
+    is_composite = is_composite or hasattr(operation, "impl_aten")  # One of the `prims` that decompositions use.
     gives_a_view = any(not own.is_write for own in aliases) or torch.Tag.inplace_view in operation.tags
     return Schema(schema.name, schema.overload_name, arguments, gives_a_view, is_composite)
 
 
 def call_composite(operation: Any, arguments: Any, keywords: Any) -> Any:
+    if hasattr(operation, "impl_aten"):
+        return operation.impl_aten(*arguments, **keywords)
     return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
 
 

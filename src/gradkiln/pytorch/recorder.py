@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
-from gradkiln.core.basics import reshape
+from gradkiln.core.basics import reshape, zeros
 from gradkiln.core.context import pristine, setting, user_source
 from gradkiln.core.dim import UndecidableError, exposed, has_dims
 from gradkiln.core.node import Node, constant, scalar
-from gradkiln.functions.reductions import count_nonzero
+from gradkiln.functions import reductions
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import array_of, dtype_of, geometry_of
 from gradkiln.pytorch.draws import Streams
+from gradkiln.pytorch.halves import HALVES, ROUND_ONCE, WIDEN, held_as
 from gradkiln.pytorch.ledger import Ledger
 from gradkiln.pytorch.memory import View
+from gradkiln.pytorch.operators.table import Real
 from gradkiln.pytorch.schemas import Operation, describe
 from gradkiln.pytorch.sizes import Sized, real_of, size_of
 from gradkiln.staging.stand_ins.base import as_tensor, concrete, is_stand_in, mapped, shadow
@@ -36,6 +38,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(part)
 
 
+def _zeros_like(tensor: torch.Tensor) -> Node:
+    return zeros(tuple(tensor.shape), dtype_of(tensor.dtype))
+
+
 def _has_sizes(value: Any) -> bool:
     return any(map(_has_sizes, value)) if isinstance(value, list | tuple) else isinstance(value, Sized | torch.SymInt)
 
@@ -46,6 +52,7 @@ class Recorder:
         self.mode = private.Operations(self._handle)
         # The name, arguments and keywords of a call in which this call's floats have taken the places of stand-ins.
         self.substitutes: tuple[str, Any, Any] | None = None
+        self._decomposing: set[Operation] = set()
 
     def _handle(self, operation: Any, arguments: Any, keywords: Any) -> Any:
         if not self.tracer.inputs.is_running():
@@ -58,7 +65,10 @@ class Recorder:
             self.ledger.refuse(f"{overload} cannot be compiled; use torch.where, or Python's if")
         if operation.is_passive:
             return overload(*arguments, **keywords)
-        if operation.is_composite and operation.rule is None and not operation.name.startswith("_foreach"):
+        if operation.composition is not None:
+            with self.mode:
+                return operation.composition(*operation.bind(arguments, keywords).values())
+        if operation.is_composite:
             with self.mode:
                 return private.call_composite(overload, arguments, keywords)
         if operation.name in _CONSTANTS:
@@ -74,9 +84,18 @@ class Recorder:
 
             if operation.gives_a_view:
                 return self._view(operation, named, run)
+            self._check_halves(operation, named)
             if operation.written:
                 return self._mutate(operation, self._with_stand_ins(operation, named), run)
             return self._compute(operation, self._with_stand_ins(operation, named), run)
+
+    def _check_halves(self, operation: Operation, named: dict[str, Any]) -> None:
+        types = [own.dtype for own in tensors_in([*named.values()])] + [named.get("dtype")]
+        half, stem = next((own for own in types if own in HALVES), None), operation.name.removesuffix("_")
+        if half is None or (stem in ROUND_ONCE and (stem == "_to_copy" or named.get("dtype") is None)):
+            return
+        if stem not in WIDEN or torch.result_type(real_of(named["self"]), real_of(named["other"])) in HALVES:
+            self.ledger.refuse(f"{operation.title} cannot be compiled in {half}; use float32")
 
     def _with_stand_ins(self, operation: Operation, named: dict[str, Any]) -> dict[str, Any]:
         if self.substitutes is None or self.substitutes[0] != operation.name:
@@ -102,7 +121,7 @@ class Recorder:
         if isinstance(value, list | tuple):
             return list(map(self._operand, value))
         if isinstance(value, torch.dtype):
-            return dtype_of(value)
+            return held_as(value)
         if isinstance(value, torch.SymBool):
             return bool(value)
         return as_tensor(value) if is_stand_in(value) else exposed(size_of(value))
@@ -135,7 +154,7 @@ class Recorder:
         is_empty = not tensor.untyped_storage().nbytes()
         found = run()
         if geometry_of(found) != before and is_empty:
-            self._adopt_anew(found, constant(array_of(torch.zeros_like(found))))
+            self._adopt_anew(found, _zeros_like(found))
         elif geometry_of(found) != before:
             memory.view_at(geometry_of(found))
         return found
@@ -155,7 +174,10 @@ class Recorder:
         if operation.name == "_local_scalar_dense":
             return self._number(named["self"], found)
         values = self._values(operation, named, found)
-        return self._adopted(found, values, operation)
+        made = self._adopted(found, values, operation)
+        if operation.name == "empty":
+            self.ledger.leave_blank(made)
+        return made
 
     def _without_drawing(self, operation: Operation, named: dict[str, Any], run: Any) -> Any:
         """PyTorch's own draw only checks the arguments."""
@@ -172,9 +194,7 @@ class Recorder:
         if isinstance(found, list | tuple):
             return type(found)(self._adopted(own, value, operation) for own, value in zip(found, values, strict=True))
         if isinstance(found, torch.Tensor):  # PyTorch may fill in a result that was not asked for, with anything.
-            return self.ledger.adopt(
-                found, constant(array_of(torch.zeros_like(found))) if values is None else read(values)
-            )
+            return self.ledger.adopt(found, _zeros_like(found) if values is None else read(values))
         if isinstance(values, Tensor) and found is not None:
             return self._pinned(read(values), found, operation.name)
         return found
@@ -204,11 +224,15 @@ class Recorder:
         return self._apply(operation, named, found)
 
     def _apply(self, operation: Operation, named: dict[str, Any], found: Any) -> Any:
-        rule, extras = operation.rule, {}
+        rule = operation.rule
+        extras: dict[str, Any] = {}
         assert rule is not None
-        if rule.needs_count:
-            extras["count"] = functools.partial(self._count, [*tensors_in([*named.values()])])
-        if not rule.draws:
+        if "count" in rule.extras:  # What the operation writes has its new values by now.
+            operands = tensors_in([own for name, own in named.items() if name not in operation.written])
+            extras["count"] = functools.partial(self._count, [*operands])
+        if "real" in rule.extras:
+            extras["real"] = Real({name: real_of(own) for name, own in named.items()}, found)
+        if "generator" not in rule.extras:
             return operation.call(named, self._operand, extras)
         traced, known = self.streams.of(named.get("generator")).draw()
         values = operation.call(named, self._operand, {"generator": traced})
@@ -218,17 +242,24 @@ class Recorder:
             array_of(real)[...] = own._node.value
         return values
 
-    def _count(self, operands: list[torch.Tensor], mask: Tensor) -> int:
+    def _count(self, operands: list[torch.Tensor], counts: Tensor) -> int:
         known = self.tracer.branches.known
         for operand in operands:
             known[self.ledger.node_of(operand)] = constant(self.ledger.value_of(operand))
-        node = read(count_nonzero(mask))
-        return self._pinned(node, int(self.tracer.branches.evaluate(node)), "a shape")  # type: ignore[arg-type]
+        node = read(reductions.sum(counts))
+        value = self.tracer.branches.evaluate(node)
+        assert value is not None
+        return self._pinned(node, int(value), "a shape")
 
     def _decomposed(self, operation: Operation, named: dict[str, Any]) -> Any:
-        if operation.decomposition is not None:
-            with self.mode:
-                found = operation.decompose({name: mapped(concrete, own) for name, own in named.items()})
+        # A decomposition may end in a primitive that is defined by the operation itself.
+        if operation.decomposition is not None and operation not in self._decomposing:
+            self._decomposing.add(operation)
+            try:
+                with self.mode:
+                    found = operation.decompose({name: mapped(concrete, own) for name, own in named.items()})
+            finally:
+                self._decomposing.remove(operation)
             if found is not NotImplemented:
                 return found
         self.ledger.refuse(f"PyTorch's operation {operation.title} cannot be compiled")
@@ -254,9 +285,14 @@ class Recorder:
         else:
             values = self._apply(operation, named, found)
             values = values if isinstance(values, list | tuple) else [values]
+        return self._fill(targets, shapes, values, found)
+
+    def _fill(self, targets: list[Any], shapes: list[Any], values: Any, found: Any) -> Any:
+        """`shapes` are those of the targets before PyTorch wrote to them."""
         for target, shape, value in zip(targets, shapes, values, strict=True):
+            value = wrap(_zeros_like(real_of(target))) if value is None else value
             if real_of(target).shape == shape:
-                ledger.write(target, read(value))
+                self.ledger.write(target, read(value))
             elif has_dims(value.shape):
                 raise UndecidableError("it resizes a tensor to take a result")
             else:
@@ -265,6 +301,9 @@ class Recorder:
 
     def _apply_writing(self, operation: Operation, named: dict[str, Any], targets: list[Any], run: Any) -> Any:
         """The rule assigns to its operands."""
+        outs = [named[name] for name in operation.outs]
+        shapes = [real_of(own).shape for own in outs]
+        targets = [target for target in targets if not any(target is own for own in outs)]
         found, handles = run(), {id(target): self._operand(target) for target in targets}
         before = {key: read(handle) for key, handle in handles.items()}
 
@@ -277,7 +316,7 @@ class Recorder:
         for target in targets:
             if (node := read(handles[id(target)])) is not before[id(target)]:
                 self.ledger.write(target, node)
-        return self._adopted(found, values, operation)
+        return self._fill(outs, shapes, values, found) if outs else self._adopted(found, values, operation)
 
 
 def _each(named: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradkiln.pytorch import private
-from gradkiln.pytorch.operators.table import RULES, VIEW_RULES, Rule
+from gradkiln.pytorch.operators.table import COMPOSITIONS, RULES, VIEW_RULES, Rule
 
 _OF_STORAGE = frozenset(["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit"])
 """Arguments that rules do not get: the real result shows whether they can be met."""
@@ -23,31 +23,43 @@ class Operation:
         library, _, self.name = schema.name.partition("::")
         self.title, self.arguments = str(overload), schema.arguments
         self.is_passive = schema.name.startswith(_PASSIVE)
-        self.is_composite = schema.is_composite
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.gives_a_view = schema.gives_a_view or self.name in _ALSO_VIEWS
         self.written = tuple(own.name for own in schema.arguments if own.is_written)
         prefix = "" if library == "aten" else f"{library}."
         pure = _pure_form(overload, schema) if self.written else overload
-        self._pure_arguments = self.arguments if pure is None else private.schema_of(pure).arguments  # type: ignore[union-attr]
+        pure_schema = (pure is not None and private.schema_of(pure)) or schema
+        self._pure_arguments = pure_schema.arguments
+        self._taken = [own for own in self.arguments if not own.is_out and own.name not in _OF_STORAGE]
+        types = [own for own in pure_schema.arguments if own.name == "dtype"]
+        self._is_typed_by_out = bool(types) and all(own.name != "dtype" for own in self.arguments)
+        self._taken += types if self._is_typed_by_out else []
         stem = prefix + _stem(self.name).removeprefix("_foreach_")
         keys = [f"{prefix}{self.name}.{schema.overload or 'default'}"]
         if pure is not None and not self.name.startswith("_foreach"):
-            keys.append(f"{stem}.{private.schema_of(pure).overload or 'default'}")  # type: ignore[union-attr]
+            keys.append(f"{stem}.{pure_schema.overload or 'default'}")
         self.rule: Rule | None = next((RULES[key] for key in [*keys, prefix + self.name, stem] if key in RULES), None)
+        self.is_composite = schema.is_composite and self.rule is None and not self.name.startswith("_foreach")
         self.view_rule = next((VIEW_RULES[key] for key in [*keys, stem] if key in VIEW_RULES), None)
         if self.name == "view" and schema.overload == "dtype":
             self.view_rule = VIEW_RULES["alias"]
+        self.outs = tuple(own.name for own in schema.arguments if own.is_out)
+        self.composition = None if self.outs else COMPOSITIONS.get(prefix + self.name)
         self.decomposition = None if pure is None else private.decomposition_of(pure)
+        if self.decomposition is None and pure is not overload:
+            self.decomposition = pure
 
     def bind(self, arguments: Any, keywords: Any) -> dict[str, Any]:
         """All arguments by name, in order."""
         given = dict(zip((own.name for own in self.arguments), arguments)) | keywords
-        return {own.name: given.get(own.name, own.default) for own in self.arguments}
+        named = {own.name: given.get(own.name, own.default) for own in self.arguments}
+        if self._is_typed_by_out:
+            named["dtype"] = named[self.written[0]].dtype
+        return named
 
     def call(self, named: dict[str, Any], convert: Callable[[Any], Any], extras: dict[str, Any]) -> Any:
         assert self.rule is not None
-        taken = [own for own in self.arguments if not own.is_out and own.name not in _OF_STORAGE]
+        taken = self._taken
         values = {own.name: convert(_as_meant(own, named[own.name])) for own in taken}
         positional = [values[own.name] for own in taken if not own.is_keyword]
         return self.rule.function(

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkiln.core.dim import plain
+from gradkiln.core.dtypes import float64, is_float
 from gradkiln.functions import namespace as gk
 from gradkiln.nn.functional import pooling
 from gradkiln.nn.functional.convolution import convolve, convolve_transposed
 from gradkiln.nn.functional.resizing import resized_to
 from gradkiln.pytorch.operators.creation import filled
-from gradkiln.pytorch.operators.table import per_axis, pulled_back, rule
+from gradkiln.pytorch.operators.table import per_axis, pulled_back, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 
@@ -42,22 +43,29 @@ def _with_backward(name: str, forward: Callable[..., Tensor], *, ignored: int = 
     rule(f"{name}_backward")(backward)
 
 
-def _max_pool(rank: int, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Tensor:
-    sizes = [per_axis(own, rank) for own in (size, stride or size, padding, dilation)]
-    return pooling.max_pool(rank, x, *sizes, ceil_mode, False)  # type: ignore[call-arg, arg-type]
+def _per_axis(rank: int, size: Any, stride: Any, *others: Any) -> list[Any]:
+    return [per_axis(own, rank) for own in (size, stride or size, *others)]
 
 
-def _max_pool_with_indices(
-    rank: int, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
-) -> Any:
-    sizes = [per_axis(own, rank) for own in (size, stride or size, padding, dilation)]
-    return _max_pool(rank, x, size, stride, padding, dilation, ceil), wrap(
-        pooling.max_positions(rank, read(x), *sizes, ceil)
-    )  # type: ignore[call-arg, arg-type]
+def _max_pool(rank: int, x: Tensor, *settings: Any) -> Tensor:
+    size, stride, padding, dilation = _per_axis(rank, *settings[:4])
+    return pooling.max_pool(rank, x, size, stride, padding, dilation, settings[4], False)
 
 
-def _average_pool(rank: int, x: Tensor, size: Any, stride: Any, padding: Any, *settings: Any) -> Tensor:
-    return pooling.average_pool(rank, x, *[per_axis(own, rank) for own in (size, stride or size, padding)], *settings)  # type: ignore[arg-type]
+def _max_pool_with_indices(rank: int, x: Tensor, *settings: Any) -> Any:
+    positions = pooling.max_positions(rank, read(x), *[*_per_axis(rank, *settings[:4]), settings[4]])
+    return _max_pool(rank, x, *settings), wrap(positions)
+
+
+def _average_pool(rank: int, x: Tensor, *settings: Any) -> Tensor:
+    (size, stride, padding), (ceil_mode, counts_padding, divisor) = _per_axis(rank, *settings[:3]), settings[3:]
+    x = x if is_float(x.dtype) else typed(x, float64)
+    found = pooling.average_pool(rank, x, size, stride, padding, ceil_mode, counts_padding, divisor and abs(divisor))
+    return -found if divisor and divisor < 0 else found
+
+
+def _adaptive_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor:
+    return pulled_back(lambda own: pooling.adaptive_average_pool(rank, own, gradient.shape[-rank:]), gradient, x)
 
 
 def _add_pools() -> None:
@@ -65,13 +73,9 @@ def _add_pools() -> None:
         _with_backward(f"max_pool{rank}d_with_indices", functools.partial(_max_pool, rank), ignored=1)
         rule(f"max_pool{rank}d_with_indices")(functools.partial(_max_pool_with_indices, rank))
         _with_backward(f"avg_pool{rank}d", functools.partial(_average_pool, rank))
-        adaptive = functools.partial(pooling.adaptive_average_pool, rank)
-        rule(f"_adaptive_avg_pool{rank}d")(adaptive)
-        rule(f"_adaptive_avg_pool{rank}d_backward")(
-            lambda gradient, x, adaptive=adaptive, rank=rank: pulled_back(
-                lambda own: adaptive(own, gradient.shape[-rank:]), gradient, x
-            )
-        )
+        names = f"_adaptive_avg_pool{rank}d", f"adaptive_avg_pool{rank}d.out"
+        rule(*names)(functools.partial(pooling.adaptive_average_pool, rank))
+        rule(f"_adaptive_avg_pool{rank}d_backward")(functools.partial(_adaptive_backward, rank))
 
 
 _add_pools()
@@ -79,6 +83,8 @@ _add_pools()
 
 def _add_resizing(name: str, mode: str, *, antialias: bool = False) -> None:
     def resized(x: Tensor, sizes: list[Any], *settings: Any) -> Tensor:
+        if not is_float(x.dtype) and not mode.startswith("nearest"):  # PyTorch does that in fixed point.
+            raise NotImplementedError(f"jit: {mode} interpolation of {x.dtype} cannot be compiled; use float32")
         aligns, *factors = (False, *settings) if mode.startswith("nearest") else settings
         return wrap(resized_to(read(x), plain(tuple(sizes)), factors, mode, aligns, antialias))
 

@@ -7,16 +7,18 @@ from typing import Any
 
 from gradkiln.core.basics import broadcast_to
 from gradkiln.core.dim import has_dims, plain
-from gradkiln.core.dtypes import DType, float64, int64
+from gradkiln.core.dtypes import DType, float64, int64, is_float
 from gradkiln.functions import namespace as gk
 from gradkiln.nn.functional.padding import pad
 from gradkiln.primitives.arrays.movement import concatenate, flip, iota
 from gradkiln.pytorch.operators import views
 from gradkiln.pytorch.operators.table import (
     RULES,
+    Real,
     axes_of,
     common,
     common_type,
+    composition,
     default_float,
     pulled_back,
     rule,
@@ -47,18 +49,35 @@ rule("new_full")(lambda x, size, value, *, dtype: filled(size, value, dtype or x
 rule("zero")(lambda x: filled(x.shape, 0, x.dtype))
 rule("scalar_tensor")(lambda value, *, dtype: typed(value, dtype or default_float()))
 rule("clone", "_to_copy", "lift_fresh_copy", "_local_scalar_dense")(lambda x, *, dtype=None: x)
+composition("resize_as_")(lambda x, other, order: x.resize_(other.shape, memory_format=order))
 rule("copy")(lambda x, source: filled(x.shape, source, x.dtype))
 rule("eye")(lambda rows, columns=None, *, dtype: gk.eye(rows, columns, dtype=dtype or default_float()))
 
 
 @rule("arange")
-def _arange(*bounds: Any, dtype: DType | None) -> Tensor:
+def _arange(*bounds: Any, dtype: DType | None, real: Real) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     is_whole = all(isinstance(own, int) for own in (start, end, step))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    if not is_whole and dtype is not None and not is_float(dtype):
+        start, step, count = int(start), int(step), len(real.results)
     if not has_dims((count, start, step)):
         return gk.arange(count, dtype=int64 if is_whole else float64) * step + start
     return wrap(iota(plain(count))) * step + start
+
+
+@rule("linspace")
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: DType | None) -> Tensor:
+    """From the nearer end, so that both ends are exact."""
+    start, end = (typed(typed(own, dtype or default_float()), float64) for own in (start, end))
+    turns, last = gk.arange(steps, dtype=float64), typed(steps - 1, float64)
+    step = (end - start) / gk.maximum(last, 1)
+    return gk.where(turns < gk.maximum((last + 1) // 2, 1), start + step * turns, end - step * (last - turns))
+
+
+@rule("logspace")
+def _logspace(start: Any, end: Any, steps: Any, base: float, *, dtype: DType | None) -> Tensor:
+    return gk.pow(typed(base, float64), _linspace(start, end, steps, dtype=float64))
 
 
 @rule("cat")
@@ -80,7 +99,10 @@ def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     return x if not x.ndim else gk.roll(x, tuple(shifts), axis=tuple(dims)) if dims else gk.roll(x, shifts[0])
 
 
-rule("constant_pad_nd")(lambda x, widths, value: pad(x, widths, value=typed(value, x.dtype)))
+@rule("constant_pad_nd")
+def _constant_pad(x: Tensor, widths: list[Any], value: Any) -> Tensor:
+    filler: Any = typed(value, x.dtype)
+    return pad(x, widths, value=filler)
 
 
 def _add_paddings() -> None:
@@ -111,6 +133,14 @@ def _add_views() -> None:
 
 
 _add_views()
+
+
+@rule("diag_embed")
+def _diagonal_matrices(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    size = x.shape[-1] + abs(offset)
+    rows = pad(x, (max(-offset, 0), max(offset, 0)))[..., None]
+    matrices = gk.where(gk.arange(size)[:, None] + offset == gk.arange(size), rows, typed(0, x.dtype))
+    return gk.moveaxis(matrices, (-2, -1), (first, second))
 
 
 @rule("unfold_backward")

@@ -1,84 +1,52 @@
-"""Arithmetic, comparisons and activations, with the backward operations that PyTorch has for some."""
+"""Arithmetic, comparisons and elementary functions."""
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from gradkiln.core.dtypes import bool_, is_bool, is_float
 from gradkiln.functions import namespace as gk
-from gradkiln.nn.functional import activations
-from gradkiln.pytorch.operators.table import common, pulled_back, require, rule, typed
+from gradkiln.pytorch.operators.table import common, promoting, require, rule, typed
 from gradkiln.tensors.tensor import Tensor
+from gradkiln.transforms.control_flow import while_loop
 
-_OF_FLOATS = {
-    **{
-        name: getattr(gk, name)
-        for name in [
-            "acos",
-            "acosh",
-            "asin",
-            "asinh",
-            "atan",
-            "atan2",
-            "atanh",
-            "copysign",
-            "cos",
-            "cosh",
-            "digamma",
-            "erf",
-            "exp",
-            "exp2",
-            "expm1",
-            "hypot",
-            "lgamma",
-            "log",
-            "log10",
-            "log1p",
-            "log2",
-            "logaddexp",
-            "nextafter",
-            "reciprocal",
-            "rsqrt",
-            "sigmoid",
-            "sin",
-            "sinc",
-            "sinh",
-            "sqrt",
-            "tan",
-            "tanh",
-        ]
-    },
-    "div": gk.divide,
-    "silu": activations.silu,
-}
+_OF_FLOATS = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinc", "sinh", "tan", "tanh"),
+    *("exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "logaddexp", "sigmoid", "erf", "lgamma"),
+    *("copysign", "deg2rad", "hypot", "nextafter", "rad2deg", "reciprocal", "rsqrt", "sqrt"),
+)
 _OF_ANY_TYPE = {
-    **{
-        name: getattr(gk, name)
-        for name in ["abs", "fmax", "fmin", "isinf", "isnan", "isneginf", "isposinf", "relu", "signbit"]
-    },
+    **{name: getattr(gk, name) for name in ("abs", "isinf", "isnan", "isneginf", "isposinf", "signbit")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg")},
     **{f"bitwise_{name}": getattr(gk, f"bitwise_{name}") for name in ("and", "or", "xor", "left_shift", "right_shift")},
     "bitwise_not": gk.bitwise_invert,
     "__lshift__": gk.bitwise_left_shift,
     "__rshift__": gk.bitwise_right_shift,
 }
+_ROUNDINGS = {"ceil": gk.ceil, "floor": gk.floor, "trunc": gk.trunc, "round.default": gk.rint}
 
 
-def _promoting(function: Callable[..., Tensor], *, floats: bool) -> Callable[..., Tensor]:
-    return lambda *operands: function(*common(*operands, floats=floats))
+def _of_truths(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    return function(*[typed(own, bool_) for own in operands])
+
+
+def _rounded(function: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return function(x) if is_float(x.dtype) else x
 
 
 def _add_plain_rules() -> None:
-    for table, floats in ((_OF_FLOATS, True), (_OF_ANY_TYPE, False)):
-        for name, function in table.items():
-            rule(name)(_promoting(function, floats=floats))
+    for name in _OF_FLOATS:
+        rule(name)(promoting(getattr(gk, name), floats=True))
+    for name, function in _OF_ANY_TYPE.items():
+        rule(name)(promoting(function, floats=False))
     for name in ("and", "or", "xor", "not"):
-        logical = getattr(gk, f"logical_{name}")
-        rule(f"logical_{name}")(lambda *operands, logical=logical: logical(*[typed(own, bool_) for own in operands]))
-    for name, function in {"ceil": gk.ceil, "floor": gk.floor, "trunc": gk.trunc, "round.default": gk.rint}.items():
-        rule(name)(lambda x, function=function: function(x) if is_float(x.dtype) else x)
+        rule(f"logical_{name}")(functools.partial(_of_truths, getattr(gk, f"logical_{name}")))
+    for name, function in _ROUNDINGS.items():
+        rule(name)(functools.partial(_rounded, function))
 
 
 _add_plain_rules()
@@ -89,7 +57,7 @@ def _is_one(value: Any) -> bool:
 
 
 def scaled(x: Tensor, factor: Any) -> Tensor:
-    return x if _is_one(factor) else _multiply(x, typed(factor, x.dtype))
+    return x if _is_one(factor) else multiply(x, typed(factor, x.dtype))
 
 
 @rule("add")
@@ -105,7 +73,7 @@ def _subtract(x: Any, y: Any, alpha: Any = 1) -> Tensor:
 
 
 @rule("mul")
-def _multiply(x: Any, y: Any) -> Tensor:
+def multiply(x: Any, y: Any) -> Tensor:
     x, y = common(x, y)
     return x & y if is_bool(x.dtype) else x * y
 
@@ -127,6 +95,7 @@ def _rounded_quotient(x: Any, y: Any, *, rounding_mode: str | None) -> Tensor:
     return gk.trunc(x / y) if is_float(x.dtype) else (x - gk.fmod(x, y)) // y
 
 
+rule("div")(promoting(gk.divide, floats=True))
 rule("rsub")(lambda x, y, alpha=1: _subtract(y, x, alpha))
 rule("floor_divide")(lambda x, y: gk.floor_divide(*_divisible(x, y)))
 rule("remainder")(lambda x, y: gk.remainder(*_divisible(x, y)))
@@ -134,8 +103,8 @@ rule("fmod")(lambda x, y: gk.fmod(*_divisible(x, y)))
 rule("where")(lambda condition, x, y: gk.where(typed(condition, bool_), *common(x, y)))
 rule("masked_fill")(lambda x, mask, value: gk.where(mask, typed(value, x.dtype), x))
 rule("sign", "sgn")(lambda x: x if is_bool(x.dtype) else typed(x > 0, x.dtype) - typed(x < 0, x.dtype))
-rule("maximum", "clamp_min")(lambda x, y: _extreme(gk.maximum, operator.or_, x, y))
-rule("minimum", "clamp_max")(lambda x, y: _extreme(gk.minimum, operator.and_, x, y))
+rule("fmax")(lambda x, y: _extreme(gk.fmax, operator.or_, x, y))
+rule("fmin")(lambda x, y: _extreme(gk.fmin, operator.and_, x, y))
 
 
 def _extreme(function: Any, of_bools: Any, x: Any, y: Any) -> Tensor:
@@ -143,11 +112,21 @@ def _extreme(function: Any, of_bools: Any, x: Any, y: Any) -> Tensor:
     return (of_bools if is_bool(x.dtype) else function)(x, y)
 
 
+@rule("maximum", "clamp_min")
+def larger(x: Any, y: Any) -> Tensor:
+    return _extreme(gk.maximum, operator.or_, x, y)
+
+
+@rule("minimum", "clamp_max")
+def smaller(x: Any, y: Any) -> Tensor:
+    return _extreme(gk.minimum, operator.and_, x, y)
+
+
 @rule("clamp", "hardtanh")
 def _clamp(x: Any, low: Any, high: Any) -> Tensor:
     x, low, high = common(x, low, high)
-    x = x if low is None else gk.maximum(x, low)
-    return x if high is None else gk.minimum(x, high)
+    x = x if low is None else larger(x, low)
+    return x if high is None else smaller(x, high)
 
 
 @rule("pow")
@@ -189,41 +168,42 @@ def _nan_to_num(x: Tensor, nan: Any, highest: Any, lowest: Any) -> Tensor:
     return gk.nan_to_num(x, nan=nan or 0.0, posinf=highest, neginf=lowest) if is_float(x.dtype) else x
 
 
-rule("threshold")(lambda x, threshold, value: gk.where(x <= typed(threshold, x.dtype), typed(value, x.dtype), x))
-rule("threshold_backward")(lambda gradient, x, threshold: gk.where(x <= typed(threshold, x.dtype), 0, gradient))
-rule("tanh_backward")(lambda gradient, y: gradient * (1 - y * y))
-rule("sigmoid_backward")(lambda gradient, y: gradient * (1 - y) * y)
-rule("silu_backward")(lambda gradient, x: pulled_back(activations.silu, gradient, x))
-rule("hardtanh_backward")(lambda gradient, x, low, high: gk.where((x <= low) | (x >= high), 0, gradient))
-rule("leaky_relu")(lambda x, slope: gk.where(x > 0, x, x * slope))
-rule("leaky_relu_backward")(lambda gradient, x, slope, is_result: gk.where(x > 0, gradient, gradient * slope))
-rule("gelu")(lambda x, *, approximate: activations.gelu(x, approximate))
-rule("softplus")(lambda x, beta, threshold: activations.softplus(x, beta, threshold))
-rule("hardsigmoid")(lambda x: gk.clip(x + 3, 0, 6) / 6)
-rule("hardswish")(lambda x: x * gk.clip(x + 3, 0, 6) / 6)
+@rule("round.decimals")
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return gk.rint(x * scale) / scale if decimals >= 0 else gk.rint(x / scale) * scale
 
 
-@rule("gelu_backward")
-def _gelu_backward(gradient: Tensor, x: Tensor, *, approximate: str) -> Tensor:
-    return pulled_back(lambda own: activations.gelu(own, approximate), gradient, x)
+@rule("logaddexp2")
+def _log_add_exp2(x: Tensor, y: Tensor) -> Tensor:
+    x, y = common(x, y)
+    return gk.maximum(x, y) + gk.log1p(gk.exp2(gk.where(x == y, 0, -gk.abs(x - y)))) / math.log(2)
 
 
-@rule("softplus_backward")
-def _softplus_backward(gradient: Tensor, x: Tensor, beta: Any, threshold: Any) -> Tensor:
-    return gk.where(x * beta > threshold, gradient, gradient * gk.sigmoid(x * beta))
+@rule("angle")
+def _angle(x: Tensor) -> Tensor:
+    (x,) = common(x, floats=True)
+    return gk.where(x < 0, math.pi, gk.where(gk.isnan(x), x, 0))
 
 
-@rule("elu")
-def _elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
-    return gk.where(x <= 0, gk.expm1(scaled(x, input_scale)) * (alpha * scale), scaled(x, scale))
+@rule("allclose")
+def _all_close(x: Tensor, y: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
+    x, y = common(x, y, floats=True)
+    return gk.all(gk.isclose(x, y, rtol=rtol, atol=atol, equal_nan=equal_nan))
 
 
-@rule("elu_backward")
-def _elu_backward(gradient: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor) -> Tensor:
-    slope = x + alpha * scale if is_result else gk.exp(scaled(x, input_scale)) * (alpha * scale)
-    return gradient * gk.where(x <= 0, scaled(slope, input_scale), scale)
+@rule("gcd")
+def _greatest_divisor(x: Tensor, y: Tensor) -> Tensor:
+    def step(pair: Any) -> Any:
+        return gk.where(pair[1] == 0, *pair), gk.where(pair[1] == 0, 0, pair[0] % pair[1])
+
+    return while_loop(lambda pair: gk.any(pair[1] != 0), step, tuple(map(gk.abs, gk.broadcast_arrays(*common(x, y)))))[
+        0
+    ]
 
 
+rule("lcm")(lambda x, y: gk.abs(multiply(x // gk.maximum(_greatest_divisor(x, y), 1), y)))
+rule("frac")(lambda x: x - gk.trunc(x))
 rule("equal")(lambda x, y: gk.all(operator.eq(*common(x, y))) if x.shape == y.shape else None)
 rule("_is_all_true")(lambda x: gk.all(x))
 rule("_is_any_true")(lambda x: gk.any(x))

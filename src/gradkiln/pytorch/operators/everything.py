@@ -1,15 +1,23 @@
 """Importing this fills the table."""
 
 from gradkiln.pytorch.operators import (  # noqa: F401
+    activations,
     convolution,
     creation,
+    distances,
     elementwise,
     indexing,
     layers,
+    linalg,
     losses,
     optimizers,
+    ordering,
     products,
     reductions,
     sampling,
+    scattering,
+    spatial,
+    special,
+    structured_losses,
     views,
 )

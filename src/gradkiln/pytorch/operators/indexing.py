@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from gradkiln.core.basics import broadcast_to, reshape
@@ -18,33 +17,41 @@ from gradkiln.primitives.arrays.indexing import checked_index, gather, scatter, 
 from gradkiln.primitives.arrays.movement import iota_along, move_axis, take_slice, transpose, whole
 from gradkiln.pytorch.operators.creation import filled
 from gradkiln.pytorch.operators.elementwise import scaled
-from gradkiln.pytorch.operators.table import axis_of, in_range, require, rule, typed
+from gradkiln.pytorch.operators.table import Count, axis_of, flat, in_range, is_empty, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
-
-Count = Callable[..., int]
 
 
 def true_positions(mask: Tensor, found: Any) -> list[Node]:
     """Along each axis, for a mask of which `found` elements are true."""
-    flat = gk.reshape(typed(mask, bool_), (-1,))
-    positions = gk.searchsorted(gk.cumsum(typed(flat, int64)), gk.arange(1, found + 1)) if found else gk.arange(0)
+    positions = gk.searchsorted(gk.cumsum(typed(flat(typed(mask, bool_)), int64)), gk.arange(1, found + 1))
     strides = [math.prod(mask.shape[axis + 1 :]) for axis in range(mask.ndim)]
     return [read(positions // (stride or 1) % (size or 1)) for stride, size in zip(strides, mask.shape)]
 
 
 @rule("nonzero")
 def _nonzero(x: Tensor, *, count: Count) -> Tensor:
-    found = count(x)
+    found = count(typed(x, bool_))
     columns = [*map(wrap, true_positions(x, found))]
     return gk.stack(columns, axis=1) if columns else filled((found, 0), 0, int64)
 
 
+@rule("nonzero_static")
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor:
+    if not x.ndim:
+        return filled((size, 0), 0, int64)
+    found = gk.stack([*map(wrap, true_positions(x, size))], axis=1)
+    return gk.where(gk.arange(size)[:, None] < gk.count_nonzero(x), found, fill_value)
+
+
+@rule("take")
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return wrap(gather(read(flat(x)), [in_range(index, math.prod(x.shape), may_be_negative=True)]))
+
+
 @rule("masked_select")
 def _masked_select(x: Tensor, mask: Tensor, *, count: Count) -> Tensor:
-    found = count(mask)
-    copies = math.prod(gk.broadcast_shapes(x.shape, mask.shape)) // (math.prod(mask.shape) or 1)
-    x, mask = (gk.reshape(own, (-1,)) for own in gk.broadcast_arrays(x, mask))
-    return wrap(gather(read(x), true_positions(mask, found * copies)))
+    x, mask = map(flat, gk.broadcast_arrays(x, mask))
+    return wrap(gather(read(x), true_positions(mask, count(mask))))
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -59,7 +66,7 @@ def _selection(x: Tensor, indices: list[Any], count: Count) -> tuple[list[int], 
     for index in indices:
         if index is not None:
             own = (
-                true_positions(index, count(index))
+                true_positions(index, count(typed(index, bool_)))
                 if _is_mask(index)
                 else [in_range(index, x.shape[axis], may_be_negative=True)]
             )
@@ -93,8 +100,9 @@ def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, 
     shape = selection_shape(moved, positions)
     placed = _result_order(len(shape), len(shape) - x.ndim + len(positions), at)
     node = reshape(read(values), plain(values.shape)[max(0, values.ndim - len(shape)) :])
-    updates = transpose(broadcast_to(node, tuple(shape[axis] for axis in placed)), inverse_permutation(placed))
-    return wrap(transpose(scatter(moved, positions, updates, accumulate=accumulate), inverse_permutation(order)))
+    updates = transpose(broadcast_to(node, tuple(shape[axis] for axis in placed)), inverse_permutation(tuple(placed)))
+    found = scatter(moved, positions, updates, accumulate=accumulate)
+    return wrap(transpose(found, inverse_permutation(tuple(order))))
 
 
 def _as_vector(x: Tensor) -> Node:
@@ -122,15 +130,17 @@ def _put_slices(
     return _like(x, move_axis(scatter(moved, [positions], updates, accumulate=accumulate), 0, axis))
 
 
-rule("index_add")(
-    lambda x, dim, index, source, *, alpha: _put_slices(x, dim, index, scaled(source, alpha), accumulate=True)
-)
+@rule("index_add")
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+    return _put_slices(x, dim, index, scaled(source, alpha), accumulate=True)
+
+
 rule("index_copy")(lambda x, dim, index, source: _put_slices(x, dim, index, source, accumulate=False))
-rule("index_fill")(
-    lambda x, dim, index, value: _put_slices(
-        x, dim, index, typed(value, x.dtype), accumulate=False, may_be_negative=True
-    )
-)
+
+
+@rule("index_fill")
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return _put_slices(x, dim, index, typed(value, x.dtype), accumulate=False, may_be_negative=True)
 
 
 def element_positions(x: Node, dim: int, index: Tensor) -> list[Node]:
@@ -143,14 +153,14 @@ def element_positions(x: Node, dim: int, index: Tensor) -> list[Node]:
 
 @rule("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
-    if 0 in plain(index.shape):
+    if is_empty(index):
         return filled(index.shape, 0, x.dtype)
     return _like(index, gather(_as_vector(x), element_positions(_as_vector(x), dim, index)))
 
 
 @rule("scatter.src", "scatter.value")
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: bool = False) -> Tensor:
-    if 0 in plain(index.shape):
+    if is_empty(index):
         return x
     updates, shape = read(typed(source, x.dtype)), _as_vector(index).shape
     updates = take_slice(updates, whole(updates.ndim), shape) if updates.ndim else updates
@@ -162,21 +172,34 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: boo
 rule("scatter_add")(lambda x, dim, index, source: _scatter(x, dim, index, source, accumulate=True))
 
 
+def _turns(mask: Tensor) -> Tensor:
+    """For each element that is true, how many come before it."""
+    return gk.cumsum(typed(flat(mask), int64)) - 1
+
+
 @rule("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = gk.broadcast_arrays(x, mask)
-    flat, turns = gk.reshape(source, (-1,)), gk.cumsum(typed(gk.reshape(mask, (-1,)), int64))
-    require(turns <= flat.shape[0], "masked_scatter: the source has fewer elements than the mask selects")
-    if 0 in plain(flat.shape):
+    (x, mask), source = gk.broadcast_arrays(x, mask), flat(source)
+    turns = _turns(mask)
+    require(turns < source.shape[0], "masked_scatter: the source has fewer elements than the mask selects")
+    if is_empty(source):
         return x
-    return gk.where(mask, _like(x, gather(read(flat), [read(gk.clip(turns - 1, 0, flat.shape[0] - 1))])), x)
+    return gk.where(mask, _like(x, gather(read(source), [read(gk.clip(turns, 0, source.shape[0] - 1))])), x)
+
+
+@rule("masked_scatter_backward")
+def _masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: list[Any]) -> Tensor:
+    gradient, mask = map(flat, gk.broadcast_arrays(gradient, mask))
+    size = math.prod(shape)  # What is not selected goes to one further element.
+    found = filled([size + 1], 0, gradient.dtype).at[gk.where(mask, _turns(mask), size)].set(gradient)
+    return gk.reshape(found[:size], tuple(shape))
 
 
 rule("embedding")(lambda weight, indices, *options: embedding(indices, weight))
 
 
 @rule("embedding_dense_backward")
-def _embedding_backward(gradient: Tensor, indices: Tensor, rows: Any, padding_row: Any, by_frequency: bool) -> Tensor:
+def embedding_backward(gradient: Tensor, indices: Tensor, rows: Any, padding_row: Any, by_frequency: bool) -> Tensor:
     message = "embedding: index {value} is out of range for {size} rows; indices run from 0 to num_embeddings - 1"
     positions = checked_index(read(indices), plain(rows), message, wrap=False)
     if by_frequency:

@@ -12,6 +12,7 @@ from gradkiln.tensors.tensor import Tensor, read
 from gradkiln.tensors.writing import assign
 
 Axes = tuple[int, ...]
+_RUNNING = ("running_mean", "running_var")
 
 
 def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -77,7 +78,7 @@ def _group_norm_backward(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tenso
     return found, gk.sum(gradient * gk.reshape(normalized, x.shape), axis=axes), gk.sum(gradient, axis=axes)
 
 
-@rule("native_batch_norm", "_native_batch_norm_legit.default", writes=("running_mean", "running_var"))
+@rule("native_batch_norm", "_native_batch_norm_legit", writes=_RUNNING)
 def _batch_norm(x: Tensor, weight: Any, bias: Any, running_mean: Any, running_variance: Any, *settings: Any) -> Any:
     is_training, momentum, eps = settings
     if is_training:
@@ -94,6 +95,11 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, running_mean: Any, running_va
         if kept is not None:
             assign(kept, read(typed(kept * (1 - momentum) + new * momentum, kept.dtype)))
     return y, mean, scale
+
+
+rule("_native_batch_norm_legit.no_stats")(lambda *given: _batch_norm(*given[:3], None, None, *given[3:]))
+rule("_native_batch_norm_legit_no_training")(lambda *given: _batch_norm(*given[:5], False, *given[5:]))
+rule("_batch_norm_with_update", writes=_RUNNING)(lambda *given: (*_batch_norm(*given[:5], True, *given[5:]), None))
 
 
 @rule("native_batch_norm_backward")
@@ -128,4 +134,4 @@ def _attention(
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(gradient: Tensor, *others: Any, attn_mask: Any, scale: Any) -> Any:
-    return pulled_back(lambda *own: _attended(*own, others[-1], attn_mask, scale), gradient, *others[:3])  # type: ignore[call-arg, arg-type]
+    return pulled_back(lambda q, k, v: _attended(q, k, v, others[-1], attn_mask, scale), gradient, *others[:3])

@@ -1,4 +1,4 @@
-"""Sums, extremes, softmax, running totals and sorting."""
+"""Sums, extremes, norms, softmax and running totals."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 from gradkiln.core.dtypes import DType, bool_, int64, is_float
 from gradkiln.functions import namespace as gk
 from gradkiln.functions.linalg.norms import vector_norm
-from gradkiln.pytorch.operators.table import axes_of, axis_of, common, rule, typed
+from gradkiln.pytorch.operators.table import axes_of, axis_of, common, is_empty, rule, typed
 from gradkiln.tensors.tensor import Tensor
+from gradkiln.transforms.control_flow import scan
 
 
 def _accumulated(x: Tensor, dtype: DType | None) -> Tensor:
@@ -58,6 +59,10 @@ _add_extremes()
 rule("sum")(_reduction(gk.sum))
 rule("mean")(_reduction(gk.mean))
 rule("prod")(_reduction(gk.prod))
+rule("nansum")(_reduction(gk.nansum))
+rule("count_nonzero")(lambda x, dims: gk.count_nonzero(x, axis=axes_of(dims, x.ndim)))
+rule("aminmax")(lambda x, *, dim, keepdim: [_reduction(extreme)(x, dim, keepdim) for extreme in (gk.min, gk.max)])
+rule("trace")(lambda x: gk.trace(_accumulated(x, None)))
 rule("all")(_of_truths(gk.all))
 rule("any")(_of_truths(gk.any))
 rule("logsumexp")(lambda x, dims, keepdim: _reduction(gk.logsumexp)(*common(x, floats=True), dims, keepdim))
@@ -88,14 +93,15 @@ _add_spreads()
 
 
 @rule("linalg_vector_norm")
-def _norm(x: Tensor, order: Any, dims: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+def norm(x: Tensor, order: Any, dims: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     x, axes = _accumulated(x, dtype), axes_of(dims, x.ndim)
     if order == 2:  # Without scaling, as in PyTorch.
         return gk.sqrt(gk.sum(x * x, axis=axes, keepdims=keepdim))
     return vector_norm(x, axis=axes, keepdims=keepdim, ord=order)
 
 
-rule("_foreach_norm.Scalar")(lambda x, order, dtype: _norm(x, order, dtype=dtype))
+rule("norm")(lambda x, order=2, *others, **options: norm(x, 2 if order is None else order, *others, **options))
+rule("_foreach_norm.Scalar")(lambda x, order, dtype: norm(x, order, dtype=dtype))
 rule("_softmax")(lambda x, dim, to_float: along(gk.softmax, x, dim))
 rule("_log_softmax")(lambda x, dim, to_float: along(gk.log_softmax, x, dim))
 
@@ -120,15 +126,11 @@ rule("cumsum")(lambda x, dim, *, dtype: along(gk.cumsum, _accumulated(x, dtype),
 rule("cumprod")(lambda x, dim, *, dtype: along(gk.cumprod, _accumulated(x, dtype), dim))
 
 
-@rule("sort")
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
-    def ordered(own: Tensor, axis: int) -> Any:
-        positions = gk.argsort(own, axis=axis, descending=descending)
-        return gk.take_along_axis(own, positions, axis=axis), positions
+@rule("logcumsumexp", "_logcumsumexp")
+def _running_logsumexp(x: Tensor, dim: int) -> Tensor:
+    def run(own: Tensor, axis: int) -> Tensor:
+        rows = gk.moveaxis(own, axis, 0)
+        start = gk.full_like(rows[0], -math.inf)
+        return gk.moveaxis(scan(lambda total, row: (gk.logaddexp(total, row),) * 2, start, rows)[1], 0, axis)
 
-    return along(ordered, x, dim)
-
-
-@rule("topk")
-def _top(x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> Any:
-    return along(lambda own, axis: gk.topk(own, k if x.ndim else 1, axis=axis, largest=largest), x, dim)
+    return x if is_empty(x) else along(run, x, dim)

@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from gradkiln.core.dtypes import DType, float64, int64, is_bool, is_float
 from gradkiln.functions import namespace as gk
 from gradkiln.functions.random import Generator
-from gradkiln.pytorch.operators.table import common, default_float, is_number, require, rule, typed
+from gradkiln.pytorch.operators.table import common, composition, default_float, is_number, require, rule, typed
 from gradkiln.tensors.tensor import Tensor
 
 
@@ -68,7 +69,8 @@ def _bernoulli(x: Tensor, chance: Any = None, *, generator: Generator) -> Tensor
 
 
 def _integers(bounds: Any, shape: Any, generator: Generator) -> Tensor:
-    return generator.integers(*[typed(own, int64) for own in bounds], size=tuple(shape))
+    low, high = (0, *bounds)[-2:]
+    return generator.integers(typed(low, int64), typed(high, int64), tuple(shape))
 
 
 rule("randint")(lambda *others, dtype, generator: _integers(others[:-1], others[-1], generator))
@@ -95,3 +97,22 @@ def _multinomial(weights: Tensor, samples: int, replacement: bool, *, generator:
     edges = gk.cumsum(typed(weights, float64), axis=-1)
     points = generator.random((*weights.shape[:-1], samples), float64) * edges[..., -1:]
     return gk.sum(typed(edges[..., None, :-1] <= points[..., None], int64), axis=-1)
+
+
+@composition("native_dropout")
+def _dropout(x: torch.Tensor, chance: float, is_training: bool | None) -> Any:
+    if is_training is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    is_kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - chance)
+    return x * is_kept * (0 if chance == 1 else 1 / (1 - chance)), is_kept
+
+
+@composition("rrelu_with_noise")
+def _rrelu(x: torch.Tensor, slopes: torch.Tensor, *settings: Any) -> torch.Tensor:
+    low, high, is_training, generator = settings
+    if not is_training:
+        return torch.ops.aten.leaky_relu(x, (low + high) / 2)
+    return x * slopes.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)
+
+
+composition("rrelu_with_noise_")(lambda x, *others: x.copy_(_rrelu(x, *others)))

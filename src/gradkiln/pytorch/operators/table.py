@@ -3,7 +3,10 @@
 A rule takes an operation's arguments in the order of its schema, with all defaults filled in and without those about
 storage, such as `device`. Tensors come as ours, types as NumPy's, and a float that changes from call to call as a
 `Scalar`. PyTorch has checked the arguments already, but not the values of later calls. Each result is converted to
-the type that PyTorch gave it.
+the type that PyTorch gave it. None stands for a result that PyTorch leaves empty, or that only a backward operation
+gets, whose rule ignores it.
+
+A rule may ask for more by its keywords: `generator`, which is one of ours; `count`, a `Count`; and `real`, a `Real`.
 
 One rule also serves the forms that work in place, fill `out=` or start with `_foreach_`. An operation without a rule
 goes through PyTorch's own decomposition, if it has one.
@@ -11,13 +14,17 @@ goes through PyTorch's own decomposition, if it has one.
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from gradkiln.core import dtypes
+from gradkiln.core.basics import reshape
+from gradkiln.core.dim import plain
 from gradkiln.core.dtypes import DType, is_bool, is_float
 from gradkiln.core.node import Node, quietly
 from gradkiln.primitives.arrays.indexing import checked_index
@@ -30,26 +37,37 @@ from gradkiln.transforms.differentiation import vjp
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+Count = Callable[[Tensor], int]
+"""For a length that depends on values: this call's sum of bools or integers. Later calls check that theirs is equal."""
+_EXTRAS = frozenset(["generator", "count", "real"])
+
+
+class Real(NamedTuple):
+    """PyTorch's own tensors in this call. A rule may go by their layouts, but by no value that could change."""
+
+    arguments: dict[str, Any]
+    results: Any
+
+
 class Rule(NamedTuple):
     function: Callable[..., Any]
     writes: tuple[str, ...]  # The arguments that it assigns to itself.
-    draws: bool  # It takes `generator`, which is one of ours.
-    # It takes `count(mask)`, for a length that depends on values. That gives how many elements are not zero in this
-    # call, and has later calls check that they have as many.
-    needs_count: bool
+    extras: frozenset[str]
 
 
 RULES: dict[str, Rule] = {}
 VIEW_RULES: dict[str, Callable[..., Any]] = {}
 """Each takes a shape and the other arguments, and gives the steps to the view, or a list of those for several."""
+COMPOSITIONS: dict[str, Callable[..., Any]] = {}
+"""Each is written in PyTorch's own operations, and runs in the place of the one that it is named for."""
 
 
 def rule(*names: str, writes: Sequence[str] = ()) -> Callable[[Function], Function]:
     """A name is as "add" for all overloads, or as "max.dim" or "max.default" for one."""
 
     def register(function: Function) -> Function:
-        taken = inspect.signature(function).parameters
-        RULES.update(dict.fromkeys(names, Rule(function, tuple(writes), "generator" in taken, "count" in taken)))
+        extras = _EXTRAS.intersection(inspect.signature(function).parameters)
+        RULES.update(dict.fromkeys(names, Rule(function, tuple(writes), extras)))
         return function
 
     return register
@@ -58,6 +76,14 @@ def rule(*names: str, writes: Sequence[str] = ()) -> Callable[[Function], Functi
 def view_rule(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         VIEW_RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def composition(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        COMPOSITIONS.update(dict.fromkeys(names, function))
         return function
 
     return register
@@ -84,6 +110,10 @@ def _kind(dtype: DType) -> int:
     return 2 if is_float(dtype) else int(not is_bool(dtype))
 
 
+def _promoted(first: DType, second: DType) -> DType:
+    return first if first == second else DTYPES[torch.promote_types(TORCH_DTYPES[first], TORCH_DTYPES[second])]
+
+
 def common_type(*values: Any) -> DType:
     """PyTorch's: tensors of rank 0, and after them numbers, count only if they are of a higher kind."""
     found: DType | None = None
@@ -94,12 +124,8 @@ def common_type(*values: Any) -> DType:
         if is_number(own) and own is not None
     ]
     for group in ([own.dtype for own in tensors if own.ndim], [own.dtype for own in tensors if not own.ndim], numbers):
-        highest = None
-        for own in group:
-            is_same = highest is None or highest == own
-            highest = own if is_same else DTYPES[torch.promote_types(TORCH_DTYPES[highest], TORCH_DTYPES[own])]  # type: ignore[index]
-        if highest is not None and (found is None or _kind(highest) > _kind(found)):
-            found = highest
+        if group and (found is None or max(map(_kind, group)) > _kind(found)):
+            found = functools.reduce(_promoted, group)
     assert found is not None
     return found
 
@@ -109,6 +135,19 @@ def common(*values: Any, floats: bool = False) -> list[Any]:
     dtype = common_type(*values)
     dtype = default_float() if floats and not is_float(dtype) else dtype
     return [None if own is None else typed(own, dtype) for own in values]
+
+
+def promoting(function: Callable[..., Tensor], *, floats: bool) -> Callable[..., Tensor]:
+    return lambda *operands: function(*common(*operands, floats=floats))
+
+
+def flat(x: Tensor) -> Tensor:
+    return wrap(reshape(read(x), (math.prod(plain(x.shape)),)))
+
+
+def is_empty(x: Tensor) -> bool:
+    """Without asking anything of a run-time size."""
+    return 0 in plain(x.shape)
 
 
 def axis_of(dim: int, rank: int) -> int:
