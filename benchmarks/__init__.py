@@ -1,4 +1,4 @@
-"""gradkiln timed beside PyTorch and JAX. `python -m benchmarks --help` lists the suites.
+"""gradkiln timed beside PyTorch, JAX and ONNX Runtime. `python -m benchmarks --help` lists the suites.
 
 To get one workload's compiled step, for a profiler:
 

@@ -1,4 +1,4 @@
-"""Time gradkiln beside PyTorch and JAX. Run it on an otherwise idle machine.
+"""Time gradkiln beside PyTorch, JAX and ONNX Runtime. Run it on an otherwise idle machine.
 
 The exit status is 1 if results disagree or a library fails.
 """
@@ -26,9 +26,14 @@ def parse() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("suite", nargs="?", default="workloads", choices=suites.SUITES, help="default: workloads")
+    add("suite", nargs="?", default="all", choices=suites.SUITES, help="default: all")
     add("--workloads", nargs="+", choices=workloads.WORKLOADS, metavar="NAME", help="only these, of %(choices)s")
-    add("--peers", nargs="*", choices=suites.PEERS, default=["torch", "jax"], help="default: torch jax; may be none")
+    add(
+        "--peers",
+        nargs="*",
+        choices=suites.PEERS,
+        help="may be none (default: all but torch.compile; in the suite pytorch, it alone)",
+    )
     add("--torch-compile", action="store_true", help="add torch.compile, which is slow to build, to the peers")
     add("--peers-only", action="store_true", help="leave gradkiln out")
     add("--quick", action="store_true", help="fewer bursts, and no warm start")
@@ -38,10 +43,12 @@ def parse() -> argparse.Namespace:
     add("--chart", type=Path, help="draw the suite's chart there, as SVG or PNG")
     add("--show", type=Path, metavar="JSON", help="report on an earlier run instead of measuring")
     options = parser.parse_args()
+    if options.peers is None:
+        options.peers = ["torch.compile"] if options.suite == "pytorch" else ["torch", "jax", "onnxruntime"]
     if options.rounds is not None and options.rounds < 1:
         parser.error(f"--rounds got {options.rounds}; give at least 1")
-    if options.chart and options.suite == "scaling":
-        parser.error("the scaling suite has no chart; leave out --chart")
+    if options.chart and options.suite in ("scaling", "pytorch"):
+        parser.error(f"the {options.suite} suite has no chart; leave out --chart")
     return options
 
 

@@ -3,39 +3,69 @@
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from benchmarks import report
 from benchmarks.measure import Record
 
-COLOURS = {"gradkiln": "#d9480f", "jax.jit": "#1971c2", "PyTorch": "#495057", "torch.compile": "#adb5bd"}
+COLOURS = {
+    "gradkiln": "#d9480f",
+    "jax.jit": "#1971c2",
+    "PyTorch": "#495057",
+    "torch.compile": "#adb5bd",
+    "ONNX Runtime": "#2f9e44",
+    "NumPy": "#7048e8",
+}
+BAR_INCHES = 0.14
+
+
+def bars_of(record: Record) -> dict[str, float]:
+    """The seconds of each library that is drawn."""
+    results = report.finished(record)
+    return {label: results[label]["seconds"] for label in COLOURS if label in results}
+
+
+def height(records: list[Record]) -> int:
+    """In bars, with a gap of one after each workload."""
+    return sum(len(bars_of(record)) + 1 for record in records)
+
+
+def panel(axes: Axes, records: list[Record]) -> None:
+    position, middles = 0, []
+    for record in records:
+        fastest, bars = min(peer["seconds"] for peer in report.peers(record)), bars_of(record)
+        middles.append(position + (len(bars) - 1) / 2)
+        for label, seconds in bars.items():
+            is_ours, speed = label == report.OURS, fastest / seconds
+            note = f"{report.microseconds(seconds)} µs" + f", {speed:.1f}×" * is_ours
+            bar = axes.barh(position, speed, 1, color=COLOURS[label])
+            axes.bar_label(bar, [note], padding=3, fontsize=7.5, fontweight="bold" if is_ours else "normal")
+            position += 1
+        position += 1
+    axes.set_yticks(middles, [record["title"] for record in records])
+    axes.set_ylim(position - 1, -1)
+    axes.margins(x=0.35)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def speeds(run: Record) -> Figure:
-    """Each library's speed on each workload, as a multiple of the fastest peer's."""
+    """Each library's speed on each workload, as a multiple of the fastest peer's. Each family has its own scale."""
     records = [record for record in run["records"] if report.peers(record)]
-    labels = [label for label in (*COLOURS, "NumPy") if label in report.labels_of(records)]
-    figure = Figure(figsize=(8, 1.3 + 0.15 * len(records) * (len(labels) + 1)), layout="constrained")
-    axes = figure.subplots()
-    height = 1 / (len(labels) + 1)
-    for slot, label in enumerate(labels):
-        positions, lengths, notes = [], [], []
-        for row, record in enumerate(records):
-            if result := report.finished(record).get(label):
-                speed = min(peer["seconds"] for peer in report.peers(record)) / result["seconds"]
-                positions.append(row + (slot - (len(labels) - 1) / 2) * height)
-                lengths.append(speed)
-                notes.append(
-                    f"{report.microseconds(result['seconds'])} µs" + f", {speed:.1f}×" * (label == report.OURS)
-                )
-        bars = axes.barh(positions, lengths, height, label=label, color=COLOURS.get(label))
-        axes.bar_label(bars, notes, padding=3, fontsize=7.5, fontweight="bold" if label == report.OURS else "normal")
-    axes.set_yticks(range(len(records)), [record["title"] for record in records])
-    axes.set_ylim(len(records) - 0.5, -0.5)
-    axes.margins(x=0.18)
-    axes.set_xlabel("Speed relative to the fastest peer (longer is faster)")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(labels), frameon=False)
+    families = list(report.families(records).items())
+    columns = [column for column in (families[:1], families[1:]) if column]
+    heights = [[height(family) for _, family in column] for column in columns]
+    figure = Figure(figsize=(6 + 2 * len(columns), 1.8 + BAR_INCHES * max(map(sum, heights))), layout="constrained")
+    for cell, column, ratios in zip(figure.add_gridspec(1, len(columns)), columns, heights):
+        for place, (title, family) in zip(cell.subgridspec(len(column), 1, height_ratios=ratios), column):
+            axes = figure.add_subplot(place)
+            panel(axes, family)
+            if len(families) > 1:
+                axes.set_title(title, fontsize=10)
+        axes.set_xlabel("Speed relative to the fastest peer (longer is faster)")
+    keys = [Patch(color=colour, label=label) for label, colour in COLOURS.items() if label in report.labels_of(records)]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure
 
 

@@ -52,7 +52,7 @@ def describe() -> dict[str, Any]:
         "versions": {"python": platform.python_version()}
         | {
             name: package.version
-            for name in ("gradkiln", "numpy", "torch", "jax")
+            for name in ("gradkiln", "numpy", "torch", "jax", "onnxruntime")
             for package in metadata.distributions(name=name)
         },
     }

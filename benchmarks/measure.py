@@ -19,7 +19,11 @@ from benchmarks import machine, workloads
 
 Record = dict[str, Any]
 
-CHECKED_STEPS = 10
+# Results are compared after each of these runs of calls, ten in all. The first two runs hold all compiling: `gk.jit`
+# leaves the first call of a step with a PyTorch optimiser to PyTorch.
+CHECKED_CALLS = (1, 2, 7)
+# A step that takes longer than this is timed in a few bursts only.
+LONG_STEP_SECONDS, FEW_BURSTS = 1.0, 3
 # Relative to the largest element of the result. Ten steps in float32 drift apart by about 5e-6.
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 THREAD_VARIABLES = ("GRADKILN_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -112,8 +116,7 @@ class Worker:
 
     def burst(self, effort: Effort) -> None:
         seconds = min(answer["seconds"] for answer in self.checked + self.bursts)
-        # A step that outlasts the whole budget has been timed often enough by the check.
-        if not self.bursts or seconds < effort.rounds * effort.burst_seconds / 2:
+        if len(self.bursts) < FEW_BURSTS or seconds < LONG_STEP_SECONDS:
             count = max(1, round(effort.burst_seconds / seconds))
             # The untimed calls wake the threads and refill the caches.
             self.bursts.append(self.run((count + 5) // 8, count, effort.timeout_seconds))
@@ -159,7 +162,7 @@ def compare(name: str, sizes: workloads.Sizes, contestants: Sequence[Contestant]
         for contestant, team in list(teams.items()):
             with attempt(contestant):
                 for worker in team:
-                    worker.checked = [worker.run(0, count, timeout) for count in (1, CHECKED_STEPS - 1)]
+                    worker.checked = [worker.run(0, count, timeout) for count in CHECKED_CALLS]
                 if contestant.caches and effort.warm_start:
                     cache = Path(folder, str(contestants.index(contestant)))
                     with Worker(contestant, name, sizes, everywhere, cache) as worker:
@@ -192,6 +195,7 @@ def summary(team: list[Worker], warm_start: Worker | None) -> Record:
         "bursts_by_cores": {worker.cores: [burst["seconds"] for burst in worker.bursts] for worker in team},
         # Only the team's first worker met an empty cache.
         "cold_seconds": team[0].checked[0]["seconds"],
+        "three_calls_seconds": sum(calls * run["seconds"] for calls, run in zip(CHECKED_CALLS[:2], team[0].checked)),
         "warm_seconds": warm_start and warm_start.checked[0]["seconds"],
         "imported_bytes": team[0].built["imported_bytes"],
         "peak_bytes": max(worker.bursts[-1]["peak_bytes"] for worker in team),
@@ -201,7 +205,7 @@ def summary(team: list[Worker], warm_start: Worker | None) -> Record:
 
 
 def agreement(workers: list[Worker]) -> Record:
-    """Compares the results of the first and of the tenth step. A NaN, or another type or size, disagrees."""
+    """Compares the results of the first, third and tenth steps. A NaN, or another type or size, disagrees."""
     if not workers:
         return {"agree": True, "difference": 0.0}
     kinds = {(answer["dtype"], len(answer["result"])) for worker in workers for answer in worker.checked}

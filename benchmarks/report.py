@@ -3,10 +3,14 @@
 import re
 from collections.abc import Sequence
 
+from benchmarks import workloads
 from benchmarks.measure import Record
 
 OURS = "gradkiln"
+BRIDGED = "PyTorch under gk.jit"
 MEBIBYTE = 2**20
+# What PyTorch's code under `gk.jit` may take: this factor of our own version's time, and these seconds more.
+BRIDGE_FACTOR, BRIDGE_SECONDS = 1.25, 10e-6
 
 
 def finished(record: Record) -> dict[str, Record]:
@@ -70,10 +74,23 @@ def labels_of(records: Sequence[Record]) -> list[str]:
     return list(dict.fromkeys(label for record in records for label in record["results"]))
 
 
+def families(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """The records in groups that have the same peers."""
+    titles = dict.fromkeys(workloads.NETWORKS, "Networks") | dict.fromkeys(workloads.ARRAYS, "Array programs")
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        groups.setdefault(titles.get(record["name"], "Small steps"), []).append(record)
+    return groups
+
+
+def time_row(record: Record, labels: Sequence[str]) -> dict[str, str]:
+    return {"": record["title"]} | {label: time_cell(record["results"].get(label)) for label in labels}
+
+
 def times(records: Sequence[Record], machine: Record) -> str:
     rows = []
     for record in records:
-        row = {"": record["title"]} | {label: time_cell(record["results"].get(label)) for label in labels_of(records)}
+        row = time_row(record, labels_of(records))
         if (measured := ratio(record)) is not None:
             row["ratio"] = f"{measured:.2f}×"
         if record["flops"] and (ours := finished(record).get(OURS)):
@@ -86,6 +103,30 @@ def times(records: Sequence[Record], machine: Record) -> str:
     if any("share of peak" in row for row in rows):
         caption += "\nThe share of peak is gradkiln's rate in matrix products and convolutions over all cores' peak."
     return table(caption, rows)
+
+
+def bridged_times(records: Sequence[Record]) -> str:
+    rows = []
+    for record in records:
+        row, results = time_row(record, labels_of(records)), finished(record)
+        if OURS in results and BRIDGED in results:
+            limit = BRIDGE_FACTOR * results[OURS]["seconds"] + BRIDGE_SECONDS
+            row |= {"limit": microseconds(limit), "share of the limit": f"{results[BRIDGED]['seconds'] / limit:.0%}"}
+        rows.append(row)
+    caption = f"The limit is {BRIDGE_FACTOR} times gradkiln's own time plus {BRIDGE_SECONDS * 1e6:.0f} µs."
+    return table(f"Microseconds a call, best burst (cores used). {caption}", rows)
+
+
+def bridged_starts(records: Sequence[Record]) -> str:
+    rows = []
+    for record in records:
+        seconds = {label: result["three_calls_seconds"] for label, result in finished(record).items()}
+        row = {"": record["title"]} | dict.fromkeys(labels_of(records), "")
+        row |= {label: f"{own:.2f}" for label, own in seconds.items()}
+        if BRIDGED in seconds and "torch.compile" in seconds:
+            row["share of torch.compile's"] = f"{seconds[BRIDGED] / seconds['torch.compile']:.0%}"
+        rows.append(row)
+    return table("Seconds in the first three calls, which hold all compiling, with an empty cache.", rows)
 
 
 def first_steps(records: Sequence[Record]) -> str:
@@ -147,8 +188,11 @@ def render(run: Record) -> str:
     records, machine = run["records"], run["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [f"{describe_machine(machine)}; {versions}"]
-    if run["suite"] == "workloads":
-        parts += [times(records, machine), first_steps(records), memory(records)]
+    if run["suite"] in ("all", "workloads", "networks", "arrays"):
+        for family in families(records).values():
+            parts += [times(family, machine), first_steps(family), memory(family)]
+    elif run["suite"] == "pytorch":
+        parts += [bridged_times(records), bridged_starts(records)]
     elif run["suite"] == "scaling":
         ours, numpy = (run["import_seconds"][module] for module in (OURS, "numpy"))
         imports = f"Import: gradkiln {ours * 1e3:.0f} ms, NumPy {numpy * 1e3:.0f} ms; {ours / numpy:.2f}×"
@@ -157,5 +201,5 @@ def render(run: Record) -> str:
         names = dict.fromkeys(record["name"] for record in records)
         parts += [times([record for record in records if record["name"] == name], machine) for name in names]
     else:
-        parts.append(times(records, machine))
+        parts += [times(family, machine) for family in families(records).values()]
     return "\n\n".join(filter(None, [*parts, refusals(records)]))

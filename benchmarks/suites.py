@@ -5,20 +5,34 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from benchmarks import workloads
+from benchmarks import report, workloads
 from benchmarks.measure import Contestant, Effort, Record, compare
 from benchmarks.workloads import Sizes
 
 COMPILED = Contestant("gradkiln", "gradkiln", "compiled")
 EAGER = Contestant("gradkiln", "gradkiln", "eager", caches=False)
+BRIDGED = Contestant(report.BRIDGED, "torch", "gradkiln")
 NUMPY = Contestant("NumPy", "numpy", "eager", caches=False)
 PEERS = {
     "torch": Contestant("PyTorch", "torch", "eager", caches=False),
     "torch.compile": Contestant("torch.compile", "torch", "compiled", may_refuse=True),
     "jax": Contestant("jax.jit", "jax", "compiled"),
+    "onnxruntime": Contestant("ONNX Runtime", "onnxruntime", "compiled", caches=False),
 }
 # The loop as most people write it. The ratio is still to the fastest peer.
 PLAIN_SCAN = Contestant("jax.jit, no checkpoint", "jax", "plain", caches=False)
+
+
+def competes(contestant: Contestant, name: str) -> bool:
+    """Whether the workload is written for this contestant."""
+    if contestant.library == "onnxruntime":
+        return name in workloads.NETWORKS and name in workloads.PREDICTIONS
+    if contestant.library == "jax":
+        return name not in workloads.NETWORKS
+    if contestant.library == "torch":
+        # `torch.compile` would unroll the thousand steps of `ode` into one graph.
+        return name not in workloads.ARRAYS and (name, contestant.mode) != ("ode", "compiled")
+    return True
 
 
 @dataclass(frozen=True)
@@ -37,27 +51,51 @@ class Plan:
         entered = [
             contestant
             for contestant in contestants
-            if not (self.peers_only and contestant.library == "gradkiln")
-            # It would unroll the thousand steps into one graph.
-            and not (name == "ode" and contestant == PEERS["torch.compile"])
+            if competes(contestant, name)
+            and not (self.peers_only and "gradkiln" in (contestant.library, contestant.mode))
         ]
         effort = replace(self.effort, warm_start=self.effort.warm_start and starts)
         return {"title": name} | compare(name, sizes, entered, effort)
 
 
 def ten_workloads(plan: Plan) -> Iterator[Record]:
-    """the ten workloads, compiled, beside the peers"""
+    """the ten small steps, compiled, beside the peers"""
     for name in plan.chosen(workloads.STEPS):
         extra = [PLAIN_SCAN] if name == "ode" and PEERS["jax"] in plan.peers else []
         yield plan.race(name, {}, [COMPILED, *plan.peers, *extra], starts=True)
 
 
+def networks(plan: Plan) -> Iterator[Record]:
+    """networks as people build them, beside PyTorch, and for prediction ONNX Runtime"""
+    for name in plan.chosen(workloads.NETWORKS):
+        yield plan.race(name, {}, [COMPILED, *plan.peers], starts=True)
+
+
+def arrays(plan: Plan) -> Iterator[Record]:
+    """loops, factorisations and a write to one row in float64, beside JAX"""
+    for name in plan.chosen(workloads.ARRAYS):
+        yield plan.race(name, {}, [COMPILED, *plan.peers], starts=True)
+
+
+def everything(plan: Plan) -> Iterator[Record]:
+    """workloads, networks and arrays"""
+    for suite in (ten_workloads, networks, arrays):
+        yield from suite(plan)
+
+
+def pytorch(plan: Plan) -> Iterator[Record]:
+    """PyTorch's unchanged steps under `gk.jit`, beside our own and torch.compile"""
+    for name in plan.chosen([*workloads.STEPS, "cell", *workloads.GRADIENTS, *workloads.NETWORKS]):
+        # The Python loop of `ode` is unrolled, and its thousand steps may not compile in time.
+        yield plan.race(name, {}, [replace(BRIDGED, may_refuse=name == "ode"), COMPILED, *plan.peers])
+
+
 def sizes(plan: Plan) -> Iterator[Record]:
     """widths and batches halved, doubled and odd; a hand-written cell; float64 gradients of array programs"""
-    for name in plan.chosen(workloads.STEPS):
+    for name in plan.chosen([*workloads.STEPS, *workloads.NETWORKS, *workloads.ARRAYS]):
         for variant, changed in workloads.variants(name).items():
             yield plan.race(name, changed, [COMPILED, *plan.peers]) | {"title": f"{name}, {variant}"}
-    for name in plan.chosen(["cell", *workloads.ARRAY_PROGRAMS]):
+    for name in plan.chosen(["cell", *workloads.GRADIENTS]):
         yield plan.race(name, {}, [COMPILED, *plan.peers])
 
 
@@ -69,7 +107,7 @@ def products(plan: Plan) -> Iterator[Record]:
 
 def eager(plan: Plan) -> Iterator[Record]:
     """steps without `jit`, beside PyTorch's"""
-    for name in plan.chosen([name for name in workloads.STEPS if name != "ode"]):
+    for name in plan.chosen([name for name in workloads.STEPS if name != "ode"] + ["unet", "resnet", "gpt"]):
         yield plan.race(name, {}, [EAGER, PEERS["torch"]])
 
 
@@ -108,7 +146,11 @@ def import_seconds(rounds: int) -> dict[str, float]:
 
 
 SUITES = {
+    "all": everything,
     "workloads": ten_workloads,
+    "networks": networks,
+    "arrays": arrays,
+    "pytorch": pytorch,
     "sizes": sizes,
     "products": products,
     "eager": eager,

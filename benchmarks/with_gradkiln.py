@@ -1,6 +1,7 @@
 """The workloads in gradkiln, through its public names alone."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from benchmarks import workloads
+from benchmarks.programs import arrays, networks
 from benchmarks.step import Prediction, Step
-from benchmarks.workloads import ODE_START, ODE_STEP, VISCOSITY, Arrays, Sizes
+from benchmarks.workloads import Arrays, Sizes
+from benchmarks.workloads.steps import ODE_START, ODE_STEP, VISCOSITY
 from gradkiln import Tensor, nn, optim
 
 Pair = tuple[Tensor, Tensor]
@@ -82,6 +85,14 @@ def regression_loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor
 def classification_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     logits = model(inputs)
     return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1))
+
+
+def rating_loss(model: nn.Module, users: Tensor, items: Tensor, ratings: Tensor) -> Tensor:
+    return F.mse_loss(model(users, items), ratings)
+
+
+def segmentation_loss(model: nn.Module, images: Tensor, masks: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(model(images), masks)
 
 
 def burgers_loss(model: nn.Module, points: Tensor) -> Tensor:
@@ -166,15 +177,20 @@ MODELS: dict[str, Callable[[Sizes], nn.Module]] = {
     "cell": GatedTagger,
     "cnn": convolutional,
     "transformer": encoder,
+    **{name: partial(network, gk) for name, network in networks.MODELS.items()},
 }
 LOSSES: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("mlp", "transformer"), regression_loss),
     **dict.fromkeys(("lstm", "gru", "cell", "mnist", "cnn"), classification_loss),
+    **dict.fromkeys(("long_context", "gpt", "deep", "mobilenet", "resnet"), classification_loss),
+    "recommender": rating_loss,
+    "unet": segmentation_loss,
     "tiny": lambda model: misfit(model.left, model.right),
     "pinn": burgers_loss,
     "ode": path_loss,
 }
-ARRAY_PROGRAMS = {"distances": distances_loss, "mixture": mixture_loss, "polynomial": polynomial_loss}
+LIBRARY = arrays.Library(gk, gk.grad, gk.vmap, gk.scan, gk.while_loop, gk.linalg.solve_triangular)
+GRADIENTS = {"distances": distances_loss, "mixture": mixture_loss, "polynomial": polynomial_loss}
 
 
 def build(
@@ -190,16 +206,20 @@ def build(
     if name == "flat_lstm":
         derivative = gk.jacfwd if mode == "forward" else gk.grad
         return Step(stage(derivative(flat_lstm_loss)), (gk.tensor(weights["flat"]), *arguments), Tensor.numpy)
-    if name in ARRAY_PROGRAMS:
+    if name in arrays.PROGRAMS:
+        return Step(stage(lambda *operands: arrays.PROGRAMS[name](LIBRARY, *operands)), arguments, Tensor.numpy)
+    if name == "cache":
+        return Step(stage(cache_writer(gk.tensor(weights["cache"], device=device))), arguments, Tensor.numpy)
+    if name in GRADIENTS:
         return Step(
-            stage(gk.grad(ARRAY_PROGRAMS[name], argnums=tuple(range(len(weights))))),
+            stage(gk.grad(GRADIENTS[name], argnums=tuple(range(len(weights))))),
             (*map(gk.tensor, weights.values()), *arguments),
             lambda gradients: np.concatenate([gradient.numpy().ravel() for gradient in gradients]),
         )
 
     model = MODELS[name](sizes) if name in MODELS else Parameters(weights)
-    model.to(device).load_state_dict(weights)
-    if name == "predict":
+    model.to(device).load_state_dict(weights or workloads.initial_weights(model))
+    if name in workloads.PREDICTIONS:
         model.eval()
         return WithoutGradients(stage(lambda sample: model(sample)), arguments, Tensor.numpy)
     if name == "tiny_loop":
@@ -214,10 +234,8 @@ def read(tensor: Tensor) -> np.ndarray:
 
 def training_step(name: str, model: nn.Module) -> Callable[..., Tensor]:
     loss_of = LOSSES[name]
-    if name in workloads.SGD_RATES:
-        optimiser = optim.SGD(model.parameters(), lr=workloads.SGD_RATES[name])
-    else:
-        optimiser = optim.Adam(model.parameters(), lr=workloads.ADAM_RATE)
+    kind, settings = workloads.optimiser(name)
+    optimiser = getattr(optim, kind)(model.parameters(), **settings)
 
     def step(*batch: Tensor) -> Tensor:
         optimiser.zero_grad()
@@ -227,6 +245,18 @@ def training_step(name: str, model: nn.Module) -> Callable[..., Tensor]:
         return loss
 
     return step
+
+
+def cache_writer(cache: Tensor) -> Callable[[Tensor], Tensor]:
+    """Each call writes the next row and reads an earlier one."""
+    position = gk.tensor(0, device=cache.device)
+
+    def write(row: Tensor) -> Tensor:
+        cache[position] = row + position
+        position[...] = (position + 1) % len(cache)
+        return cache[position // 2]
+
+    return write
 
 
 def stepped_descent(model: nn.Module, iterations: int, stage: Callable) -> Callable[[], None]:

@@ -11,14 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import solve_triangular
 
 from benchmarks import workloads
 from benchmarks.machine import available_cores
+from benchmarks.programs import arrays
 from benchmarks.step import Prediction, Step
-from benchmarks.workloads import ODE_START, ODE_STEP, VISCOSITY, Arrays, Sizes
+from benchmarks.workloads import Arrays, Sizes
+from benchmarks.workloads.steps import ODE_START, ODE_STEP, VISCOSITY
 
 Weights = dict[str, Array]
 Pair = tuple[Array, Array]
+
+LIBRARY = arrays.Library(jnp, jax.grad, jax.vmap, lax.scan, lax.while_loop, solve_triangular)
 
 
 @dataclass
@@ -192,6 +197,13 @@ def polynomial_loss(sizes: Sizes, weights: Weights, positions: Array, values: Ar
     return jnp.mean((fitted - values) ** 2)
 
 
+def write_row(state: Pair, row: Array) -> tuple[Pair, Array]:
+    cache, position = state
+    cache = cache.at[position].set(row + position)
+    position = (position + 1) % len(cache)
+    return (cache, position), cache[position // 2]
+
+
 LOSSES: dict[str, Callable[..., Array]] = {
     "tiny": tiny_loss,
     "mlp": partial(regression_loss, perceptron),
@@ -252,16 +264,21 @@ def build(name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...]
     Sets JAX's precision and dispatch for the whole process.
     """
     options = {"compiled": {}, "plain": {"checkpoint": False}}[mode]
-    jax.config.update("jax_enable_x64", any(value.dtype == np.float64 for value in weights.values()))
+    jax.config.update("jax_enable_x64", any(value.dtype == np.float64 for value in (*weights.values(), *data)))
     # Handing a call to another thread pays only if that thread has a core and the caller does not wait for it.
     jax.config.update("jax_cpu_enable_async_dispatch", len(available_cores()) > 1 and name != "predict")
     parameters, arguments = native_layout(name, sizes, weights, data)
     if name == "predict":
         # As constants, the weights cost nothing at each call.
         return Prediction(jax.jit(partial(perceptron, sizes, parameters)), arguments, np.asarray)
+    if name in arrays.PROGRAMS:
+        return Step(jax.jit(partial(arrays.PROGRAMS[name], LIBRARY)), arguments, np.asarray)
+    if name == "cache":
+        state = parameters["cache"], jnp.zeros((), jnp.int64)
+        return Training(jax.jit(write_row, donate_argnums=0), arguments, np.asarray, state)
 
     loss_of = partial(LOSSES[name], sizes, **options)
-    if name in workloads.ARRAY_PROGRAMS:
+    if name in workloads.GRADIENTS:
         return Step(
             jax.jit(jax.grad(loss_of)),
             (parameters, *arguments),

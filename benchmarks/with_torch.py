@@ -1,6 +1,8 @@
-"""The workloads in PyTorch: its own recurrent and encoder layers, and fused optimisers."""
+"""The workloads in PyTorch: its own recurrent and encoder layers, fused attention and fused optimisers."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -9,8 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks import workloads
+from benchmarks.programs import networks
 from benchmarks.step import Prediction, Step
-from benchmarks.workloads import ODE_START, ODE_STEP, VISCOSITY, Arrays, Sizes
+from benchmarks.workloads import Arrays, Sizes
+from benchmarks.workloads.steps import ODE_START, ODE_STEP, VISCOSITY
+
+CHANNELS_LAST = ("cnn", "mobilenet", "resnet", "unet", "resnet18")
 
 
 class Parameters(nn.Module):
@@ -79,6 +85,14 @@ def classification_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Ten
     return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 
 
+def rating_loss(model: nn.Module, users: Tensor, items: Tensor, ratings: Tensor) -> Tensor:
+    return F.mse_loss(model(users, items), ratings)
+
+
+def segmentation_loss(model: nn.Module, images: Tensor, masks: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(model(images), masks)
+
+
 def burgers_loss(model: nn.Module, points: Tensor) -> Tensor:
     points = points.detach().requires_grad_()
     u = model(points)[:, 0]
@@ -141,10 +155,15 @@ MODELS: dict[str, Callable[[Sizes], nn.Module]] = {
     "cell": GatedTagger,
     "cnn": convolutional,
     "transformer": encoder,
+    **{name: partial(network, torch) for name, network in networks.MODELS.items()},
+    "recommender": partial(networks.recommender, torch, sparse=True),
 }
 LOSSES: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("mlp", "transformer"), regression_loss),
     **dict.fromkeys(("lstm", "gru", "cell", "mnist", "cnn"), classification_loss),
+    **dict.fromkeys(("long_context", "gpt", "deep", "mobilenet", "resnet"), classification_loss),
+    "recommender": rating_loss,
+    "unet": segmentation_loss,
     "tiny": tiny_loss,
     "pinn": burgers_loss,
     "ode": path_loss,
@@ -154,31 +173,47 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def build(name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...], mode: str = "eager") -> Step:
-    """One workload. In mode "compiled" the model and the loss go through `torch.compile`."""
-    stage = {"eager": lambda function: function, "compiled": torch.compile}[mode]
+def loaded(name: str, sizes: Sizes, weights: Arrays) -> nn.Module:
     model = MODELS[name](sizes) if name in MODELS else Parameters(weights)
+    weights = weights or workloads.initial_weights(model)
     model.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
-    arguments = tuple(torch.tensor(array) for array in data)
-    if name == "cnn":
-        arguments = (arguments[0].to(memory_format=torch.channels_last), arguments[1])
+    return model
 
-    if name == "predict":
+
+def build(name: str, sizes: Sizes, weights: Arrays, data: tuple[np.ndarray, ...], mode: str = "eager") -> Step:
+    """One workload.
+
+    In mode "compiled" the model and the loss go through `torch.compile`. Mode "gradkiln" is the whole eager step,
+    unchanged, under `gk.jit`.
+    """
+    if mode == "gradkiln":
+        import gradkiln as gk
+
+        step = build(name, sizes, weights, data)
+        return replace(step, function=gk.jit(step.function))
+
+    stage = {"eager": lambda function: function, "compiled": torch.compile}[mode]
+    model = loaded(name, sizes, weights)
+    arguments = tuple(torch.tensor(array) for array in data)
+    if name in CHANNELS_LAST:
+        model.to(memory_format=torch.channels_last)
+        arguments = (arguments[0].to(memory_format=torch.channels_last), *arguments[1:])
+
+    if name in workloads.PREDICTIONS:
         return InferenceMode(stage(model.eval()), arguments, Tensor.numpy)
 
     loss_of = stage(functional_burgers_loss if (name, mode) == ("pinn", "compiled") else LOSSES[name])
     parameters = list(model.parameters())
-    if name in workloads.ARRAY_PROGRAMS:
+    if name in workloads.GRADIENTS:
         return Step(
             lambda *batch: torch.autograd.grad(loss_of(model, *batch), parameters),
             arguments,
             lambda gradients: np.concatenate([gradient.numpy().ravel() for gradient in gradients]),
         )
 
-    if name in workloads.SGD_RATES:
-        optimiser = torch.optim.SGD(parameters, lr=workloads.SGD_RATES[name], fused=True)
-    else:
-        optimiser = torch.optim.Adam(parameters, lr=workloads.ADAM_RATE, fused=True)
+    kind, settings = workloads.optimiser(name)
+    # The fused optimisers take no sparse gradients.
+    optimiser = getattr(torch.optim, kind)(parameters, **settings, fused=name != "recommender")
 
     def step(*batch: Tensor) -> Tensor:
         optimiser.zero_grad()

@@ -1,47 +1,17 @@
-"""Sizes, initial weights and data of every workload, in NumPy, shared by all libraries.
+"""Sizes, initial weights and data of the small steps and their relatives.
 
 Weights have the names and layouts of a PyTorch `state_dict`. Sequences are time-first, except the transformer's.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
-Sizes = dict[str, int]
-Arrays = dict[str, np.ndarray]
-Generator = np.random.Generator
-Made = tuple[Arrays, tuple[np.ndarray, ...]]
+from benchmarks.workloads.workload import Arrays, Generator, Made, Sizes, Workload
 
-ADAM_RATE = 1e-3
-SGD_RATES = {"tiny": 0.01, "mnist": 0.02}
 VISCOSITY = 0.01
 ODE_STEP = 0.01
 ODE_START = (10.0, 5.0)
-
-STEPS = ("tiny", "predict", "mlp", "pinn", "ode", "lstm", "gru", "mnist", "cnn", "transformer")
-ARRAY_PROGRAMS = ("distances", "mixture", "polynomial")
-
-
-class Problem(NamedTuple):
-    """The first four arguments of each library's `build`."""
-
-    name: str
-    sizes: Sizes
-    weights: Arrays
-    data: tuple[np.ndarray, ...]
-
-
-@dataclass(frozen=True)
-class Workload:
-    make: Callable[[Generator, Sizes], Made]
-    sizes: Sizes
-    # The widths and the batch, made odd. These are also the sizes that are halved and doubled.
-    odd: Sizes
-    # Multiply-adds in the matrix products and convolutions of one call; zero where there are none.
-    multiply_adds: Callable[[Sizes], int] = lambda sizes: 0
 
 
 def _normal(random: Generator, *shape: int) -> np.ndarray:
@@ -262,20 +232,3 @@ WORKLOADS = {
     "flat_lstm": Workload(_flat_lstm, {"inputs": 4, "hidden": 4, "steps": 20, "batch": 4}, {}),
     "tiny_loop": Workload(_tiny, {"width": 2, "iterations": 1000}, {}),
 }
-
-
-def problem(name: str, **changed_sizes: int) -> Problem:
-    """The named workload, the same in every process."""
-    workload = WORKLOADS[name]
-    sizes = workload.sizes | changed_sizes
-    return Problem(name, sizes, *workload.make(np.random.default_rng(0), sizes))
-
-
-def variants(name: str) -> dict[str, Sizes]:
-    """The workload's widths and batch halved, doubled and made odd."""
-    workload = WORKLOADS[name]
-    return {
-        "halved": {key: workload.sizes[key] // 2 for key in workload.odd},
-        "doubled": {key: workload.sizes[key] * 2 for key in workload.odd},
-        "odd": workload.odd,
-    }
