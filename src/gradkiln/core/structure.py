@@ -44,6 +44,12 @@ def uniform_value(array: np.ndarray) -> Any:
     return array.flat[0]
 
 
+def identity_of(node: Node) -> Any:
+    """The node, or for a constant that has one value throughout, something equal for all such."""
+    value = None if node.value is None else uniform_value(node.value)
+    return node if value is None else (node.shape, node.dtype, value.tobytes())
+
+
 def key_of(value: Any) -> Any:
     """Something hashable that is equal for equal parameters or constants."""
     if type(value) is int or type(value) is str:

@@ -12,7 +12,7 @@ from gradkiln.compiler.tuning import Tuning
 from gradkiln.core.batching import batch
 from gradkiln.core.body import Body, cut, reapply, rewrite, trace_body, transform
 from gradkiln.core.node import RESULT, Node, has_effects
-from gradkiln.core.structure import Table, uniform_value, value_numbers
+from gradkiln.core.structure import Table, identity_of, uniform_value, value_numbers
 from gradkiln.core.traversal import dependents, ordered
 from gradkiln.primitives.arrays.contraction import CONTRACT
 from gradkiln.primitives.arrays.indexing import SCATTER, scatter
@@ -38,7 +38,7 @@ def merge_and_prune(body: Body) -> Body:
         loop = Scan.of(**node.params)
         own = numbers[loop.body] = value_numbers(loop.body.inputs, loop.body.nodes, table)
         carries = tuple(own[output] for output in loop.body.outputs[: loop.carries])
-        key = (node.inputs, loop.constants, carries, loop.length, loop.reverse)
+        key = (*map(identity_of, node.inputs), loop.constants, carries, loop.length, loop.reverse)
         if key not in families or has_effects(node):
             families[key] = []
         families[key].append(node)

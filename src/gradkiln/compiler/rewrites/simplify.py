@@ -17,7 +17,7 @@ from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import is_bool, is_float
 from gradkiln.core.node import Node, constant, has_effects, scalar
 from gradkiln.core.shapes import without
-from gradkiln.core.structure import uniform_value
+from gradkiln.core.structure import identity_of, uniform_value
 from gradkiln.primitives.arrays.contraction import CONTRACT, contract
 from gradkiln.primitives.arrays.movement import (
     ASSEMBLE,
@@ -70,15 +70,11 @@ def simplify(body: Body, tuning: Tuning) -> Body:
     known: dict[Any, Any] = {}
     rules = _RULES | {OVERLAP_ADD: functools.partial(_overlap_add, fewest_channels=tuning.narrowest_product)}
 
-    def identity(node: Node) -> Any:
-        value = None if node.value is None else uniform_value(node.value)
-        return node if value is None else (node.shape, node.dtype, value.tobytes())
-
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         primitive = node.primitive
         if primitive.many and (has_effects(node) or not ("bodies" in node.params or primitive.routine)):
             return reapply(node, inputs)
-        key = (primitive, *map(identity, inputs), *node.params.items())
+        key = (primitive, *map(identity_of, inputs), *node.params.items())
         try:
             found = known.get(key)
         except TypeError:  # Parameters that cannot be compared.
