@@ -48,6 +48,49 @@ from gradkiln.functions.elementwise import isclose
 from gradkiln.functions.elementwise import nan_to_num
 from gradkiln.functions.elementwise import pow
 from gradkiln.functions.elementwise import pow as power
+from gradkiln.functions.everyday.arranging import atleast_3d
+from gradkiln.functions.everyday.arranging import block
+from gradkiln.functions.everyday.arranging import delete
+from gradkiln.functions.everyday.arranging import diagflat
+from gradkiln.functions.everyday.arranging import dstack
+from gradkiln.functions.everyday.arranging import fliplr
+from gradkiln.functions.everyday.arranging import flipud
+from gradkiln.functions.everyday.arranging import geomspace
+from gradkiln.functions.everyday.arranging import heaviside
+from gradkiln.functions.everyday.arranging import hsplit
+from gradkiln.functions.everyday.arranging import insert
+from gradkiln.functions.everyday.arranging import rot90
+from gradkiln.functions.everyday.arranging import select
+from gradkiln.functions.everyday.arranging import tri
+from gradkiln.functions.everyday.arranging import vsplit
+from gradkiln.functions.everyday.positions import diag_indices
+from gradkiln.functions.everyday.positions import digitize
+from gradkiln.functions.everyday.positions import flatnonzero
+from gradkiln.functions.everyday.positions import indices
+from gradkiln.functions.everyday.positions import isin
+from gradkiln.functions.everyday.positions import ix_
+from gradkiln.functions.everyday.positions import ravel_multi_index
+from gradkiln.functions.everyday.positions import tril_indices
+from gradkiln.functions.everyday.positions import triu_indices
+from gradkiln.functions.everyday.positions import unravel_index
+from gradkiln.functions.everyday.signals import blackman
+from gradkiln.functions.everyday.signals import correlate
+from gradkiln.functions.everyday.signals import gradient
+from gradkiln.functions.everyday.signals import hamming
+from gradkiln.functions.everyday.signals import hanning
+from gradkiln.functions.everyday.signals import polyder
+from gradkiln.functions.everyday.signals import polyfit
+from gradkiln.functions.everyday.signals import polyint
+from gradkiln.functions.everyday.signals import unwrap
+from gradkiln.functions.everyday.statistics import bincount
+from gradkiln.functions.everyday.statistics import corrcoef
+from gradkiln.functions.everyday.statistics import histogram
+from gradkiln.functions.everyday.statistics import nanmax
+from gradkiln.functions.everyday.statistics import nanmin
+from gradkiln.functions.everyday.statistics import nanpercentile
+from gradkiln.functions.everyday.statistics import nanstd
+from gradkiln.functions.everyday.statistics import nanvar
+from gradkiln.functions.everyday.statistics import percentile
 from gradkiln.functions.interchange import array
 from gradkiln.functions.interchange import asarray
 from gradkiln.functions.interchange import asarray as as_tensor
@@ -201,13 +244,17 @@ __all__ = [
     'atanh',
     'atleast_1d',
     'atleast_2d',
+    'atleast_3d',
     'average',
+    'bincount',
     'bitwise_and',
     'bitwise_invert',
     'bitwise_left_shift',
     'bitwise_or',
     'bitwise_right_shift',
     'bitwise_xor',
+    'blackman',
+    'block',
     'bool',
     'bool_',
     'broadcast_arrays',
@@ -229,6 +276,8 @@ __all__ = [
     'convolve',
     'copy',
     'copysign',
+    'corrcoef',
+    'correlate',
     'cos',
     'cosh',
     'count_nonzero',
@@ -247,14 +296,19 @@ __all__ = [
     'define_elementwise',
     'deg2rad',
     'degrees',
+    'delete',
     'diag',
+    'diag_indices',
+    'diagflat',
     'diagonal',
     'diff',
     'digamma',
+    'digitize',
     'distributed',
     'distributions',
     'divide',
     'dot',
+    'dstack',
     'e',
     'einsum',
     'empty',
@@ -262,6 +316,7 @@ __all__ = [
     'enable_grad',
     'equal',
     'erf',
+    'euler_gamma',
     'exp',
     'exp2',
     'expand_dims',
@@ -270,9 +325,13 @@ __all__ = [
     'eye',
     'finfo',
     'fit',
+    'fix',
     'fixed_point',
+    'flatnonzero',
     'flatten',
     'flip',
+    'fliplr',
+    'flipud',
     'float32',
     'float64',
     'floor',
@@ -286,21 +345,30 @@ __all__ = [
     'fromfunction',
     'full',
     'full_like',
+    'geomspace',
     'get_default_dtype',
     'get_num_threads',
     'grad',
+    'gradient',
     'graph',
     'greater',
     'greater_equal',
+    'hamming',
+    'hanning',
+    'heaviside',
     'hessian',
+    'histogram',
+    'hsplit',
     'hstack',
     'hvp',
     'hypot',
     'identity',
     'iinfo',
     'imag',
+    'indices',
     'inf',
     'inner',
+    'insert',
     'int16',
     'int32',
     'int64',
@@ -314,10 +382,12 @@ __all__ = [
     'isclose',
     'isdtype',
     'isfinite',
+    'isin',
     'isinf',
     'isnan',
     'isneginf',
     'isposinf',
+    'ix_',
     'jacfwd',
     'jacobian',
     'jacrev',
@@ -367,8 +437,15 @@ __all__ = [
     'multiply',
     'nan',
     'nan_to_num',
+    'nanmax',
     'nanmean',
+    'nanmedian',
+    'nanmin',
+    'nanpercentile',
+    'nanquantile',
+    'nanstd',
     'nansum',
+    'nanvar',
     'ndim',
     'negative',
     'newaxis',
@@ -382,9 +459,13 @@ __all__ = [
     'optim',
     'outer',
     'pad',
+    'percentile',
     'permute',
     'permute_dims',
     'pi',
+    'polyder',
+    'polyfit',
+    'polyint',
     'polyval',
     'positive',
     'pow',
@@ -392,10 +473,12 @@ __all__ = [
     'prod',
     'ptp',
     'pure_callback',
+    'quantile',
     'rad2deg',
     'radians',
     'random',
     'ravel',
+    'ravel_multi_index',
     'ravel_pytree',
     'real',
     'reciprocal',
@@ -409,12 +492,14 @@ __all__ = [
     'rint',
     'roll',
     'root',
+    'rot90',
     'round',
     'rsqrt',
     'save',
     'save_graph',
     'scan',
     'searchsorted',
+    'select',
     'set_default_dtype',
     'set_num_threads',
     'shape',
@@ -451,8 +536,11 @@ __all__ = [
     'trace',
     'transpose',
     'trapezoid',
+    'tri',
     'tril',
+    'tril_indices',
     'triu',
+    'triu_indices',
     'true_divide',
     'trunc',
     'uint16',
@@ -463,8 +551,10 @@ __all__ = [
     'unique_counts',
     'unique_inverse',
     'unique_values',
+    'unravel_index',
     'unsqueeze',
     'unstack',
+    'unwrap',
     'value_and_grad',
     'vander',
     'var',
@@ -472,6 +562,7 @@ __all__ = [
     'vecdot',
     'vjp',
     'vmap',
+    'vsplit',
     'vstack',
     'where',
     'while_loop',
@@ -589,6 +680,7 @@ def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None, requires_gra
     'A tensor to be filled, holding zeros until then, with the shape and type of x.'
 def equal(x1: Any, x2: Any, /) -> Tensor:
     'x1 == x2.'
+euler_gamma: float
 def exp(x: Any, /) -> Tensor:
     'e to the power x. Integers become the default float type.'
 def exp2(x: Any, /) -> Tensor:
@@ -597,6 +689,8 @@ def expand_dims(x: Any, /, axis: Any = 0, *, dim: Any = ..., dims: Any = ...) ->
     'x with a new axis of size 1 at each of the positions `axis` of the result.'
 def expm1(x: Any, /) -> Tensor:
     'exp(x) - 1, accurate near 0. Integers become the default float type.'
+def fix(x: Any, /) -> Tensor:
+    'x rounded towards zero.'
 def flip(x: Any, /, axis: Any = None, *, dim: Any = ..., dims: Any = ...) -> Tensor:
     'x in reverse order along the given axes, or else all.'
 float32: np.dtype[Any]
@@ -691,6 +785,10 @@ def multiply(x1: Any, x2: Any, /) -> Tensor:
 nan: float
 def nanmean(x: Any, /, axis: Any = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
     'The mean of the elements that are not NaN.'
+def nanmedian(x: Any, /, axis: Any = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
+    '`median` of the elements that are not NaN.'
+def nanquantile(x: Any, /, q: Any, axis: Any = None, *, method: str = 'linear', keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
+    '`quantile` of the elements that are not NaN.'
 def nansum(x: Any, /, axis: Any = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
     'The sum of the elements that are not NaN.'
 def negative(x: Any, /) -> Tensor:
@@ -709,6 +807,8 @@ def positive(x: Any, /) -> Tensor:
     '+x.'
 def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
     'The product. Its derivatives are exact where x has zeros.'
+def quantile(x: Any, /, q: Any, axis: Any = None, *, method: str = 'linear', keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
+    'The values below which shares `q` of the elements lie. The axes of `q` come first.'
 def rad2deg(x: Any, /) -> Tensor:
     'Radians as degrees. Integers become the default float type.'
 def radians(x: Any, /) -> Tensor:

@@ -277,3 +277,16 @@ def test_the_sampler_takes_a_step_outside_the_support_as_a_rejection():
 
     draws = gk.mcmc.nuts(log_density, 1.0, num_samples=10_000, seed=0, progress=False).samples.numpy()
     assert_mean(draws.reshape(40, -1).mean(1), 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "p"), [(20, 0.5), (23, 0.45), (1000, 0.0101), (400, 0.9), (30, 0.2)])
+def test_every_count_has_its_probability(n, p):
+    size = 500_000
+    for draws, exact in [
+        (gk.random.binomial(n, p, size), stats.binom(n, p)),
+        (gk.random.poisson(n * p, size), stats.poisson(n * p)),
+    ]:
+        counts = np.arange(exact.ppf(1e-4), exact.ppf(1 - 1e-4) + 1).astype(int)
+        found, expected = np.bincount(draws.numpy())[counts], exact.pmf(counts) * size
+        assert stats.chi2(len(counts)).sf(np.sum((found - expected) ** 2 / expected)) > 1e-4

@@ -31,6 +31,13 @@ swapaxes(x, 0, 1); take(x, [2, 0], 1); take_along_axis(x, np.argsort(x), 1); ten
 trace(x, 1); transpose(x); trapezoid(x, v); tril(x); triu(x, 1); unique_all(v); unique_counts(v)
 unique_inverse(v); unique_values(v[:1]); unstack(x); vander(v, 4); var(x, 0, None, None, 1); vdot(x, x)
 trapezoid(v, x); vstack([v, x]); where(x > 1, x, 0); zeros_like(x)
+block([[x, x]]); dstack(deque([x, x])); percentile(x, 30); quantile(x, [0.2, 0.7], 1); nanmedian(x, 1); nanmax(x, 0)
+gradient(x, v, axis=0); select([x > 1], [x], 2); polyfit(v, x, 1); corrcoef(x); nanstd(x, 1); delete(x, 1, 0)
+atleast_3d(x); bincount([0, 2, 2], v); correlate(v, v[:2], "full"); diagflat(v); digitize(v, [1]); fix(x); fliplr(x)
+flatnonzero(x > 1); flipud(x); geomspace(v[0] ** 2, 9, 3); histogram(x, [0, 1, 9], weights=x); hsplit(x, 3); isin(x, v)
+insert(x, 1, v, axis=1); ix_(np.argsort(v), [0]); nanmin(x); nanpercentile(x, 10); nanquantile(x, 0.3); nanvar(x)
+polyder(v); polyint(v); ravel_multi_index([np.argsort(v), [0, 1, 1]], (3, 2)); rot90(x); unwrap(x * 9); vsplit(x, 3)
+unravel_index(np.argmax(x), (3, 3))
 linalg.cholesky(x @ x.T); linalg.cross(x, v); linalg.det(x); linalg.diagonal(x); linalg.eigh(x)[0]; linalg.eigvalsh(x)
 linalg.inv(x); linalg.matmul(x, v); linalg.matrix_norm(x, ord=1); linalg.matrix_power(x, 3); linalg.norm(x, 2)
 linalg.matrix_transpose(x); linalg.norm(x, axis=1); linalg.outer(v, v); linalg.pinv(x[:2]); linalg.pinv(x, 1e-9)
@@ -39,11 +46,11 @@ linalg.tensordot(x, x, axes=1); linalg.vecdot(x, v); linalg.vector_norm(x, ord=3
 """
 HANDED_OVER = re.split(r"; |\n", CALLS.strip())
 WITHOUT_A_COUNTERPART = [
-    "percentile(x, 30)",
+    "percentile(x, 30, method='hazen')",
     "fft.fft(v)",
-    "block([[x, x]])",
-    "dstack(deque([x, x]))",
-    "histogram(v)",
+    "partition(v, 1)",
+    "linalg.multi_dot(deque([x, x]))",
+    "histogram(v, 'auto')",
     "linalg.lstsq(x, v)[0]",
     "pad(x, 1, 'mean')",
     "sum(x, where=x > 1)",
@@ -117,7 +124,7 @@ def test_other_calls_work_on_values_but_lose_no_derivative(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["allclose(x, x)", "array_equal(x, x.T)", "digitize(v, [1])", "linalg.matrix_rank(x)", "where(x > 1, 'a', 'b')"],
+    ["allclose(x, x)", "array_equal(x, x.T)", "argpartition(v, 1)", "linalg.matrix_rank(x)", "where(x > 1, 'a', 'b')"],
 )
 def test_an_answer_that_has_no_derivative_is_numpys(text):
     ours, theirs = call(text, gk.tensor(VALUES, requires_grad=True)), call(text, VALUES)
@@ -191,7 +198,7 @@ def test_a_traced_tensor_gives_its_shape_but_no_value():
     x = gk.ones((2, 3))
     assert gk.jit(lambda x: x * np.size(x, 1) + np.iscomplexobj(x))(x).tolist() == [[3] * 3] * 2
     with pytest.raises(TypeError, match="has no value"):
-        gk.grad(gk.jit(lambda x: np.percentile(x, 30)))(x)
+        gk.grad(gk.jit(lambda x: np.partition(x, 1).sum()))(x)
     with pytest.raises(ValueError, match="shape"):
         gk.vmap(lambda row: np.stack([row, row[1:]]))(x)
 

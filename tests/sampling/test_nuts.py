@@ -117,10 +117,10 @@ def test_a_seed_decides_the_samples_and_threads_do_not(threads, capsys):
 
 
 def test_an_error_in_a_chain_stops_them_all():
-    table, before = gk.zeros(2, dtype=gk.float64), threading.active_count()
+    table = gk.zeros(2, dtype=gk.float64)
     with pytest.raises(IndexError, match="out of range"):
         nuts(lambda x: standard(x) + table[gk.astype(x * x, gk.int64)], 0.0)
-    assert threading.active_count() == before
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("nuts")]
 
 
 @pytest.mark.parametrize(

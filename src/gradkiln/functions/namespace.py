@@ -10,6 +10,10 @@ from gradkiln.functions.cumulative import *
 from gradkiln.functions.dtypes import *
 from gradkiln.functions.einsum import einsum
 from gradkiln.functions.elementwise import *
+from gradkiln.functions.everyday.arranging import *
+from gradkiln.functions.everyday.positions import *
+from gradkiln.functions.everyday.signals import *
+from gradkiln.functions.everyday.statistics import *
 from gradkiln.functions.interchange import *
 from gradkiln.functions.joining import *
 from gradkiln.functions.linalg.elements import cross
@@ -24,6 +28,7 @@ from gradkiln.functions.special import *
 
 bool = bool_
 newaxis = None
+euler_gamma = 0.5772156649015329
 
 # NumPy's names.
 absolute = abs
@@ -37,6 +42,7 @@ arctanh = atanh
 around = round
 concatenate = concat
 degrees = rad2deg
+fix = trunc
 invert = bitwise_invert
 left_shift = bitwise_left_shift
 mod = remainder

@@ -22,11 +22,11 @@ from gradkiln.tensors.tensor import Tensor, read, wrap
 __all__ = ["convolve", "cov", "interp", "median", "polyval", "ptp", "vander"]
 
 
-def _tensors(function: str, *values: Any, floats: bool = False) -> list[Tensor]:
+def tensors(function: str, *values: Any, floats: bool = False) -> list[Tensor]:
     return [wrap(node) for node in promoted(function, *values, floats=floats)]
 
 
-def _check_vectors(function: str, **vectors: Tensor) -> None:
+def check_vectors(function: str, **vectors: Tensor) -> None:
     for name, vector in vectors.items():
         if vector.ndim != 1 or read(vector).shape[0] == 0:
             raise ValueError(f"{function}: {name} has shape {vector.shape}; it must be a vector that is not empty")
@@ -35,10 +35,10 @@ def _check_vectors(function: str, **vectors: Tensor) -> None:
 def polyval(p: Any, x: Any) -> Tensor:
     """The polynomial with coefficients `p`, highest power first, at x, by Horner's rule."""
     if isinstance(p, list | tuple):  # Python numbers stay weak, so they lose no digits to the default type.
-        x, *coefficients = _tensors("polyval", x, *p)
+        x, *coefficients = tensors("polyval", x, *p)
     else:
-        x, vector = _tensors("polyval", x, p)
-        _check_vectors("polyval", p=vector)
+        x, vector = tensors("polyval", x, p)
+        check_vectors("polyval", p=vector)
         coefficients = list(vector)
     result = zeros_like(x)
     for position, coefficient in enumerate(coefficients):
@@ -48,8 +48,8 @@ def polyval(p: Any, x: Any) -> Tensor:
 
 def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
     """The matrix whose `N` columns are the powers of the vector x, highest first unless `increasing`."""
-    (x,) = _tensors("vander", x)
-    _check_vectors("vander", x=x)
+    (x,) = tensors("vander", x)
+    check_vectors("vander", x=x)
     (count,) = x.shape if N is None else as_shape("vander", N)
     powers = [ones_like(x)]
     for _ in range(count - 1):
@@ -59,8 +59,8 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tensor:
     """The broken line through the points (xp, fp) at x. `xp` must increase; outside it the ends' values hold."""
-    x, xp, fp = _tensors("interp", x, xp, fp, floats=True)
-    _check_vectors("interp", xp=xp, fp=fp)
+    x, xp, fp = tensors("interp", x, xp, fp, floats=True)
+    check_vectors("interp", xp=xp, fp=fp)
     if xp.shape != fp.shape:
         raise ValueError(f"interp: xp has shape {xp.shape} and fp {fp.shape}; give one value for each point")
     last = xp.shape[0] - 1
@@ -79,8 +79,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     """The discrete convolution of two vectors. `mode` is "full", "same" or "valid", as in NumPy."""
-    signal, kernel = _tensors("convolve", a, v)
-    _check_vectors("convolve", a=signal, v=kernel)
+    signal, kernel = tensors("convolve", a, v)
+    check_vectors("convolve", a=signal, v=kernel)
     if len(kernel) > len(signal):
         signal, kernel = kernel, signal
     reach = len(kernel) - 1
@@ -100,7 +100,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 
 def median(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The middle value along one axis or of all elements, or the mean of the middle two. NaN if there is one."""
-    (x,) = _tensors("median", x, floats=True)
+    (x,) = tensors("median", x, floats=True)
     axes = tuple(range(x.ndim)) if axis is None else (normalize_axis("median", axis, x.ndim),)
     rows = sort(ravel(x) if axis is None else moveaxis(x, axis, -1))
     count = rows.shape[-1]
@@ -121,7 +121,7 @@ def ptp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Tensor:
     """The covariance matrix of the rows of `m` and `y`, or of their columns if not `rowvar`."""
-    parts = _tensors("cov", *([m] if y is None else [m, y]), floats=True)
+    parts = tensors("cov", *([m] if y is None else [m, y]), floats=True)
     if any(part.ndim > 2 for part in parts):
         raise ValueError(f"cov: got shapes {[part.shape for part in parts]}; pass vectors or matrices")
     rows = vstack([part.T if part.ndim == 2 and not rowvar else atleast_2d(part) for part in parts])

@@ -38,6 +38,7 @@ _NOT_BY_NAME: dict[Any, Callable[..., Any] | None] = {
     np.min: namespace.amin,
     np.sort: lambda a, axis=-1, kind=None, *, stable=None: namespace.sort(a, axis=axis),
     np.median: lambda a, axis=None, *, keepdims=False: namespace.median(a, axis=axis, keepdims=keepdims),
+    np.nanmedian: lambda a, axis=None, *, keepdims=False: namespace.nanmedian(a, axis=axis, keepdims=keepdims),
     # Callers expect Python's bools and NumPy's rules of promotion.
     **dict.fromkeys([np.allclose, np.array_equal, np.can_cast, np.result_type]),
 }
