@@ -22,6 +22,7 @@ Record = dict[str, Any]
 # Results are compared after each of these runs of calls, ten in all. The first two runs hold all compiling: `gk.jit`
 # leaves the first call of a step with a PyTorch optimiser to PyTorch.
 CHECKED_CALLS = (1, 2, 7)
+CHECKED_STEPS = sum(CHECKED_CALLS)
 # A step that takes longer than this is timed in a few bursts only.
 LONG_STEP_SECONDS, FEW_BURSTS = 1.0, 3
 # Relative to the largest element of the result. Ten steps in float32 drift apart by about 5e-6.

@@ -19,7 +19,8 @@ WORKLOADS = steps.WORKLOADS | networks.WORKLOADS | arrays.WORKLOADS
 ADAM_RATE = 1e-3
 SGD_RATES = {"tiny": 0.01, "mnist": 0.02, "recommender": 2.0}
 # Adam moves a weight by the whole rate even where its gradient is only rounding error, and each unit that this
-# pushes across a ReLU's kink adds more. With the usual settings these networks do not repeat to `TOLERANCES`.
+# pushes across a ReLU's kink adds more. With the usual settings, PyTorch's own losses for the BatchNorm networks
+# differ by 1e-3 between one thread and two after ten steps.
 DAMPED_ADAM = {"lr": 1e-4, "eps": 1e-3}
 
 
