@@ -14,6 +14,7 @@ class Target:
     registers: int = 16
     threads: int = 1
     is_gpu: bool = False  # It reads any strides, and shares out a kernel's points itself.
+    has_python: bool = True  # Exported code cannot call back.
     tuning: Tuning = TUNING
     # These are typical of today's cores, not measured, so that one kind of processor gives one program.
     line_bytes: int = 64

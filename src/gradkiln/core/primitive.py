@@ -26,6 +26,14 @@ class Routine(NamedTuple):
     steps: tuple[int, ...] = ()  # From one item to the next in each array. By default, an equal part of it.
     cycles: float = 0  # For one item, roughly. By default, in proportion to its results.
     grain: int = 1  # Shares of a multiple of this many items give the same bits as the whole.
+    workspace: int = 0  # Doubles for each item, in whole grains. They are passed after the outputs.
+    optional: tuple[int, ...] = ()  # Results that it can leave out. One more integer then says if any of them is used.
+    is_inline: bool = False  # It is compiled anew for each set of `integers`, which are then constants.
+    prefers_host: bool = False  # `evaluate` is faster, so the routine serves only where there is no Python.
+
+    @property
+    def workspace_size(self) -> int:
+        return -(-self.items // self.grain) * self.grain * self.workspace
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -100,7 +100,7 @@ def _programs(function: Function, variants: Sequence[Variant]) -> Iterator[Progr
         if own.kind == "weight"
     ]
     for variant in variants:
-        program = lower(body, updates, variants[0].target, weights)
+        program = lower(body, updates, replace(variants[0].target, has_python=False), weights)
         if calls := host_calls(program):
             places = dict.fromkeys(f"{call.node.primitive.name} at {describe_source(call.source)}" for call in calls)
             raise ValueError(

@@ -361,6 +361,7 @@ class Call(Statement):
             for place, (size, step) in enumerate(zip(sizes, routine.steps)):
                 if period := items * step:
                     axes[place] = (size // period, period), (routine.items * step, 1)
+            axes += [((routine.workspace_size, 1),)] * bool(routine.workspace)
         return list(map(Touch, self.inputs + self.outputs, axes))
 
     def rewrite_accesses(self, function: Callable[[Access], Access]) -> None:

@@ -34,6 +34,7 @@ from gradkiln.compiler.target import Target
 from gradkiln.core.body import Body
 from gradkiln.core.dtypes import bool_, float64, is_float
 from gradkiln.core.node import Node
+from gradkiln.core.primitive import Routine
 from gradkiln.core.shapes import Shape, without
 from gradkiln.primitives.arrays.contraction import CONTRACT
 from gradkiln.primitives.arrays.movement import RESHAPE, SLICE, TRANSPOSE, Place
@@ -415,15 +416,31 @@ def _branch(lowering: _Lowering, node: Node, index: View | None, operands: Seque
     return results
 
 
+def _routine(lowering: _Lowering, node: Node) -> Routine | None:
+    """The one that computes `node` on this target, if any does."""
+    target = lowering.target
+    routine = node.primitive.routine(*node.inputs, **node.params) if node.primitive.routine else None
+    # A GPU's thread takes a single item, and a workspace is laid out for a whole grain.
+    if routine is None or (routine.prefers_host and target.has_python) or (routine.workspace and target.is_gpu):
+        return None
+    if not routine.optional:
+        return routine
+    is_used = any(user is None or user.params["index"] in routine.optional for user in lowering.consumers[node])
+    return routine._replace(integers=(*routine.integers, int(is_used)))
+
+
 def _call(lowering: _Lowering, node: Node, *views: View) -> Any:
     primitive = node.primitive
     inputs = [lowering.contiguous(view).access for view in views]
     outputs = [lowering.temporary(*type_) for type_ in (node.shape if primitive.many else [node.type])]
-    routine = primitive.routine and primitive.routine(*node.inputs, **node.params)
+    routine, written = _routine(lowering, node), [output.access for output in outputs]
     if routine is not None and not routine.steps:
         steps = tuple(view.size // max(routine.items, 1) for view in (*views, *outputs))
-        routine = routine._replace(steps=steps, cycles=10 * sum(steps[len(views) :]))
-    lowering.enter(Call(node, inputs, [output.access for output in outputs], routine))
+        routine = routine._replace(steps=steps, cycles=routine.cycles or 10 * sum(steps[len(views) :]))
+    if routine is not None and routine.workspace:
+        written.append(lowering.temporary((routine.workspace_size,), float64).access)
+        routine = routine._replace(steps=(*routine.steps, routine.workspace))
+    lowering.enter(Call(node, inputs, written, routine))
     return outputs if primitive.many else outputs[0]
 
 

@@ -271,11 +271,22 @@ class _ProgramWriter:
     def _call(self, call: Call) -> list[str]:
         pointers = [self.address(access) for access in call.inputs + call.outputs]
         if call.routine is not None:
-            name, items, integers, *_ = call.routine
-            arguments = ", ".join(pointers + [str(int(value)) for value in (items, *integers)])
-            return [f"gk_{name}_{suffix(call.inputs[0].buffer.dtype)}({arguments});"]
+            name = f"gk_{call.routine.name}_{suffix(call.inputs[0].buffer.dtype)}"
+            integers = [str(int(value)) for value in call.routine.integers]
+            if call.routine.is_inline:
+                name, integers = self._specialized(call, name, integers), []
+            return [f"{name}({', '.join([*pointers, str(int(call.routine.items)), *integers])});"]
         arrays = f"void *arrays[] = {{{', '.join([*pointers, '0'])}}};"
         return braces("", [arrays, self._fail(f"{self.runtime}->host({self.host_calls[call]}, arrays)", HOST_FAILED)])
+
+    def _specialized(self, call: Call, routine: str, integers: list[str]) -> str:
+        """A function of the call's arrays and its count of items, in which the routine's integers are constants."""
+        types = [f"const {TYPES[access.buffer.dtype]}" for access in call.inputs]
+        types += [TYPES[access.buffer.dtype] for access in call.outputs]
+        names = [f"p{place}" for place in range(len(types))]
+        parameters = [f"{type_} *GK_RESTRICT {name}" for type_, name in zip(types, names)]
+        body = [f"{routine}({', '.join([*names, 'items', *integers])});"]
+        return self.source.define("routine", ", ".join([*parameters, "int64_t items"]), body)
 
     def _outermost_loop(self, loop: Loop) -> list[str]:
         """Arrays of a few elements that only inlined kernels touch become variables, and so live in registers."""
