@@ -21,6 +21,7 @@ from gradkiln.pytorch.halves import HALVES
 from gradkiln.pytorch.optimizers import Counters
 from gradkiln.pytorch.recorder import Recorder, tensors_in
 from gradkiln.pytorch.sizes import Sized, real_of, size_of, symbol_for
+from gradkiln.pytorch.spellings import SPELLINGS
 from gradkiln.staging.stand_ins.base import concrete, is_live, is_stand_in, mapped, parts_of, shadow, stand_in
 from gradkiln.tensors.operands import Scalar
 from gradkiln.tensors.tensor import wrap
@@ -98,6 +99,8 @@ class Interception:
         elif name in _MISUSE_OUT and (out := keywords.get("out")) is not None:
             found = function(*arguments, **(keywords | {"out": None}))
             return (out if out.shape == found.shape else out.resize_(found.shape)).copy_(found)
+        elif name in SPELLINGS and Sized in map(type, arguments) and "out" not in keywords:
+            return SPELLINGS[name](*arguments, **keywords)
         elif name.startswith("as_strided"):
             self._check_offset(name, arguments, keywords)
         elif name in _READ_INTEGERS:

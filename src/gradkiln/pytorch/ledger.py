@@ -170,7 +170,10 @@ class Ledger:
     def node_of(self, tensor: torch.Tensor) -> Node:
         if private.is_all_zeros(tensor):
             return zeros(tuple(tensor.shape), dtype_of(tensor.dtype))
-        node = self.view_of(tensor).read()
+        view = self.view_of(tensor)
+        if view.memory.withheld_by is not None:
+            self.refuse(f"this result of {view.memory.withheld_by} is for its backward pass, and cannot be compiled")
+        node = view.read()
         return -node if tensor.is_neg() else node
 
     def before_writing(self, tensor: torch.Tensor) -> None:

@@ -97,6 +97,7 @@ class Memory:
         self.outside: Any = None  # What the bridge knows of memory that is older than the trace.
         self.borrowed: Any = None  # The array that lent it to PyTorch, and that array's bytes.
         self.is_blank = False  # No operation has written to it since `empty` made it.
+        self.withheld_by: str | None = None  # The operation whose rule has given no value for it.
         self.lender: Any = None  # The stand-in for an array that it would share with, and that one's node.
         self.source: Any = None  # Of a copy that PyTorch would have made a view: that one's memory and value.
         self._views: dict[Geometry, tuple[View | None, Steps]] = {}

@@ -158,7 +158,8 @@ def generator_identity(generator: torch.Generator) -> int:
 
 
 def is_functorch_tensor(tensor: torch.Tensor) -> bool:
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
 def is_all_zeros(tensor: torch.Tensor) -> bool:

@@ -42,6 +42,12 @@ def _zeros_like(tensor: torch.Tensor) -> Node:
     return zeros(tuple(tensor.shape), dtype_of(tensor.dtype))
 
 
+def _is_about_shapes(arguments: Any, keywords: Any) -> bool:
+    """Forward-mode derivatives work out shapes on the meta device, where tensors have no values."""
+    is_meta = getattr(keywords.get("device"), "type", "") == "meta" or any(own.is_meta for own in tensors_in(arguments))
+    return is_meta and not _has_sizes(arguments)
+
+
 def _has_sizes(value: Any) -> bool:
     return any(map(_has_sizes, value)) if isinstance(value, list | tuple) else isinstance(value, Sized | torch.SymInt)
 
@@ -63,8 +69,10 @@ class Recorder:
         operation = describe(overload)
         if operation is None:
             self.ledger.refuse(f"{overload} cannot be compiled; use torch.where, or Python's if")
-        if operation.is_passive:
+        if operation.is_passive or _is_about_shapes(arguments, keywords):
             return overload(*arguments, **keywords)
+        if operation.name in ("size", "stride", "numel"):  # Only a tensor of run-time sizes is asked in this way.
+            raise UndecidableError("one of PyTorch's functions takes a size as a number")
         if operation.composition is not None:
             with self.mode:
                 return operation.composition(*operation.bind(arguments, keywords).values())
@@ -193,8 +201,11 @@ class Recorder:
     def _adopted(self, found: Any, values: Any, operation: Operation) -> Any:
         if isinstance(found, list | tuple):
             return type(found)(self._adopted(own, value, operation) for own, value in zip(found, values, strict=True))
-        if isinstance(found, torch.Tensor):  # PyTorch may fill in a result that was not asked for, with anything.
-            return self.ledger.adopt(found, _zeros_like(found) if values is None else read(values))
+        if isinstance(found, torch.Tensor):
+            made = self.ledger.adopt(found, _zeros_like(found) if values is None else read(values))
+            if values is None and found.numel():
+                self.ledger.touch(made).withheld_by = operation.title
+            return made
         if isinstance(values, Tensor) and found is not None:
             return self._pinned(read(values), found, operation.name)
         return found
@@ -227,6 +238,8 @@ class Recorder:
         rule = operation.rule
         extras: dict[str, Any] = {}
         assert rule is not None
+        if operation.name.endswith("_backward"):
+            named = {name: None if self._is_withheld(own) else own for name, own in named.items()}
         if "count" in rule.extras:  # What the operation writes has its new values by now.
             operands = tensors_in([own for name, own in named.items() if name not in operation.written])
             extras["count"] = functools.partial(self._count, [*operands])
@@ -241,6 +254,10 @@ class Recorder:
         for real, own in zip(tensors_in(found), drawn if isinstance(drawn, list | tuple) else [drawn]):
             array_of(real)[...] = own._node.value
         return values
+
+    def _is_withheld(self, value: Any) -> bool:
+        memory = self.ledger.known_memory(value) if type(value) is torch.Tensor else None
+        return memory is not None and memory.withheld_by is not None
 
     def _count(self, operands: list[torch.Tensor], counts: Tensor) -> int:
         known = self.tracer.branches.known

@@ -14,7 +14,15 @@ from gradkiln.pytorch.operators.table import COMPOSITIONS, RULES, VIEW_RULES, Ru
 
 _OF_STORAGE = frozenset(["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit"])
 """Arguments that rules do not get: the real result shows whether they can be met."""
-_PASSIVE = ("profiler::", "prim::", "aten::sym_", "aten::is_pinned", "aten::is_same_size", "aten::is_coalesced")
+_PASSIVE = (
+    "profiler::",
+    "prim::",
+    "aten::sym_",
+    "aten::is_pinned",
+    "aten::is_same_size",
+    "aten::is_coalesced",
+    "aten::_has_same_storage_numel",
+)
 _ALSO_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
@@ -39,7 +47,8 @@ class Operation:
         if pure is not None and not self.name.startswith("_foreach"):
             keys.append(f"{stem}.{pure_schema.overload or 'default'}")
         self.rule: Rule | None = next((RULES[key] for key in [*keys, prefix + self.name, stem] if key in RULES), None)
-        self.is_composite = schema.is_composite and self.rule is None and not self.name.startswith("_foreach")
+        # An overload that PyTorch defines by others may mean something else, as `max(x, y)` does beside `max(x)`.
+        self.is_composite = schema.is_composite and not self.name.startswith("_foreach")
         self.view_rule = next((VIEW_RULES[key] for key in [*keys, stem] if key in VIEW_RULES), None)
         if self.name == "view" and schema.overload == "dtype":
             self.view_rule = VIEW_RULES["alias"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -48,10 +49,15 @@ rule("full_like", "fill")(lambda x, value, *, dtype=None: filled(x.shape, value,
 rule("new_full")(lambda x, size, value, *, dtype: filled(size, value, dtype or x.dtype))
 rule("zero")(lambda x: filled(x.shape, 0, x.dtype))
 rule("scalar_tensor")(lambda value, *, dtype: typed(value, dtype or default_float()))
-rule("clone", "_to_copy", "lift_fresh_copy", "_local_scalar_dense")(lambda x, *, dtype=None: x)
+rule("clone", "_conj_physical", "_to_copy", "lift_fresh_copy", "_local_scalar_dense")(lambda x, *, dtype=None: x)
 composition("resize_as_")(lambda x, other, order: x.resize_(other.shape, memory_format=order))
 rule("copy")(lambda x, source: filled(x.shape, source, x.dtype))
 rule("eye")(lambda rows, columns=None, *, dtype: gk.eye(rows, columns, dtype=dtype or default_float()))
+
+
+@rule("_new_zeros_with_same_feature_meta")
+def _zero_tangent(x: Tensor, primal: Tensor, *, self_num_batch_dims: int) -> Tensor:
+    return filled(x.shape[:self_num_batch_dims] + primal.shape, 0, primal.dtype)
 
 
 @rule("arange")
@@ -105,13 +111,15 @@ def _constant_pad(x: Tensor, widths: list[Any], value: Any) -> Tensor:
     return pad(x, widths, value=filler)
 
 
+def _pad_backward(mode: str, gradient: Tensor, x: Tensor, widths: list[Any]) -> Tensor:
+    return pulled_back(lambda own: pad(own, widths, mode), gradient, x)
+
+
 def _add_paddings() -> None:
     for name, mode in {"reflection": "reflect", "replication": "replicate"}.items():
         names = [f"{name}_pad{rank}d" for rank in (1, 2, 3)]
-        rule(*names)(lambda x, widths, mode=mode: pad(x, widths, mode))
-        rule(*[f"{forward}_backward" for forward in names])(
-            lambda gradient, x, widths, mode=mode: pulled_back(lambda own: pad(own, widths, mode), gradient, x)
-        )
+        rule(*names)(functools.partial(pad, mode=mode))
+        rule(*[f"{forward}_backward" for forward in names])(functools.partial(_pad_backward, mode))
 
 
 _add_paddings()

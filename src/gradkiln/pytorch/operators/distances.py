@@ -1,4 +1,4 @@
-"""Norms of weights, distances between rows, and bilinear forms."""
+"""Norms of weights, distances between rows, bilinear forms and grouped products."""
 
 from __future__ import annotations
 
@@ -93,3 +93,20 @@ def _weight_norm_backward(gradient: Tensor, direction: Tensor, length: Tensor, n
     along = gk.sum(gradient * direction, axis=_beside(dim, direction), keepdims=True)
     scale, norms = gk.reshape(length / norms, along.shape), gk.reshape(norms, along.shape)
     return scale * (gradient - direction * (along / (norms * norms))), gk.reshape(along / norms, length.shape)
+
+
+@rule("_grouped_mm")
+def _grouped_product(x: Tensor, y: Tensor, ends: Any, bias: Any, dtype: Any) -> Tensor:
+    """Mixtures of experts use it. The groups' sizes are data, so each group takes a whole product, under a mask."""
+    if ends is None:
+        return x @ y
+    starts = gk.pad(ends, (1, 0))[:-1]
+
+    def is_member(length: int) -> Tensor:
+        return (starts[:, None] <= gk.arange(length)) & (gk.arange(length) < ends[:, None])
+
+    if x.ndim == y.ndim:
+        inside = is_member(y.shape[0])
+        return gk.where(inside[:, None], x, 0) @ gk.where(inside[..., None], y, 0)
+    inside = is_member(x.shape[0])[..., None] if x.ndim == 2 else is_member(y.shape[1])[:, None]
+    return gk.sum(gk.where(inside, x @ y, 0), axis=0)

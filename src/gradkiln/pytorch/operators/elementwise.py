@@ -27,7 +27,7 @@ _OF_ANY_TYPE = {
     "__lshift__": gk.bitwise_left_shift,
     "__rshift__": gk.bitwise_right_shift,
 }
-_ROUNDINGS = {"ceil": gk.ceil, "floor": gk.floor, "trunc": gk.trunc, "round.default": gk.rint}
+_ROUNDINGS = {"ceil": gk.ceil, "floor": gk.floor, "trunc": gk.trunc, "round": gk.rint}
 
 
 def _of_truths(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from gradkiln.primitives.arrays.indexing import checked_index, gather, scatter, 
 from gradkiln.primitives.arrays.movement import iota_along, move_axis, take_slice, transpose, whole
 from gradkiln.pytorch.operators.creation import filled
 from gradkiln.pytorch.operators.elementwise import scaled
-from gradkiln.pytorch.operators.table import Count, axis_of, flat, in_range, is_empty, require, rule, typed
+from gradkiln.pytorch.operators.table import Count, Real, axis_of, flat, in_range, is_empty, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 
@@ -103,6 +103,23 @@ def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, 
     updates = transpose(broadcast_to(node, tuple(shape[axis] for axis in placed)), inverse_permutation(tuple(placed)))
     found = scatter(moved, positions, updates, accumulate=accumulate)
     return wrap(transpose(found, inverse_permutation(tuple(order))))
+
+
+def _clamped(x: Tensor, indices: list[Any]) -> list[Any]:
+    return [None if own is None else gk.clip(own, -size, size - 1) for own, size in zip(indices, x.shape)]
+
+
+@rule("_unsafe_masked_index")
+def _masked_index(x: Tensor, mask: Tensor, indices: list[Any], filler: Any, *, count: Count, real: Real) -> Tensor:
+    if is_empty(x):
+        return filled(real.results.shape, filler, x.dtype)
+    return gk.where(mask, _index(x, _clamped(x, indices), count=count), typed(filler, x.dtype))
+
+
+@rule("_unsafe_masked_index_put_accumulate")
+def _masked_index_put(x: Tensor, mask: Tensor, indices: list[Any], values: Tensor, *, count: Count) -> Tensor:
+    values = gk.where(mask, values, typed(0, values.dtype))
+    return x if is_empty(x) else _index_put(x, _clamped(x, indices), values, True, count=count)
 
 
 def _as_vector(x: Tensor) -> Node:

@@ -163,6 +163,7 @@ def _triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unitri
 @rule("_linalg_eigh")
 def _eigh(a: Tensor, triangle: str, wants_vectors: bool) -> Any:
     values, vectors = decompositions.eigh(a, triangle)
+    require(~gk.isnan(values), "linalg.eigh: the input matrix contains non-finite values")
     return values, vectors if wants_vectors else None
 
 

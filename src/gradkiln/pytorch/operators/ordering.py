@@ -14,7 +14,7 @@ from gradkiln.primitives.arrays.ordering import search_sorted
 from gradkiln.pytorch.operators.creation import filled
 from gradkiln.pytorch.operators.indexing import true_positions
 from gradkiln.pytorch.operators.reductions import along
-from gradkiln.pytorch.operators.table import Count, common, flat, in_range, is_empty, require, rule, typed
+from gradkiln.pytorch.operators.table import Count, Real, common, flat, in_range, is_empty, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.control_flow import scan
 
@@ -123,8 +123,8 @@ def _runs(rows: Tensor, count: Count) -> tuple[Tensor, Tensor, Tensor]:
     return rows[wrap(true_positions(is_first, found)[0])], numbers, _tally(numbers, 1, found, int64)
 
 
-def _distinct(x: Tensor, dim: int | None, sorts: bool, wanted: list[int], count: Count) -> Any:
-    """Values, inverse and counts, of which PyTorch has left empty what is not `wanted`."""
+def _distinct(x: Tensor, dim: int | None, sorts: bool, real: Real, count: Count) -> Any:
+    """Values, inverse and counts, of which PyTorch has left empty what was not asked for."""
     rows = flat(x) if dim is None else gk.moveaxis(x, dim, 0)
     order = gk.arange(rows.shape[0])
     if sorts and not is_empty(rows):
@@ -133,22 +133,22 @@ def _distinct(x: Tensor, dim: int | None, sorts: bool, wanted: list[int], count:
     values, numbers, lengths = _runs(rows[order], count)
     inverse = numbers.at[order].set(numbers)
     found = (values, gk.reshape(inverse, x.shape)) if dim is None else (gk.moveaxis(values, 0, dim), inverse)
-    return [own if is_wanted else None for own, is_wanted in zip((*found, lengths), wanted)]
+    return [own if theirs.numel() else None for own, theirs in zip((*found, lengths), real.results)]
 
 
 @rule("_unique", "_unique2")
-def _unique(x: Tensor, *options: bool, count: Count, real: Any) -> Any:
-    return _distinct(x, None, True, [own.numel() for own in real.results], count)
+def _unique(x: Tensor, *options: bool, count: Count, real: Real) -> Any:
+    return _distinct(x, None, True, real, count)
 
 
 @rule("unique_dim")
-def _unique_slices(x: Tensor, dim: int, *options: bool, count: Count, real: Any) -> Any:
-    return _distinct(x, dim, True, [own.numel() for own in real.results], count)
+def _unique_slices(x: Tensor, dim: int, *options: bool, count: Count, real: Real) -> Any:
+    return _distinct(x, dim, True, real, count)
 
 
 @rule("unique_consecutive")
-def _unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None, *, count: Count, real: Any) -> Any:
-    return _distinct(x, dim, False, [own.numel() for own in real.results], count)
+def _unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None, *, count: Count, real: Real) -> Any:
+    return _distinct(x, dim, False, real, count)
 
 
 @rule("bincount")

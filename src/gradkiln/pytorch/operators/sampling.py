@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradkiln.core.dim import plain
 from gradkiln.core.dtypes import DType, float64, int64, is_bool, is_float
 from gradkiln.functions import namespace as gk
+from gradkiln.functions import special
 from gradkiln.functions.random import Generator
+from gradkiln.primitives.special.incomplete import log_draw_slope
 from gradkiln.pytorch.operators.table import common, composition, default_float, is_number, require, rule, typed
-from gradkiln.tensors.tensor import Tensor
+from gradkiln.tensors.tensor import Tensor, read, wrap
+from gradkiln.transforms.differentiation import jvp
 
 
 def _uniform(shape: Any, dtype: DType, generator: Generator) -> Tensor:
@@ -36,18 +40,22 @@ def _add_standard_draws() -> None:
 
 _add_standard_draws()
 rule("uniform")(lambda x, low, high, *, generator: _uniform(x.shape, x.dtype, generator) * (high - low) + low)
-rule("normal_", "normal_functional")(
-    lambda x, mean, spread, *, generator: _normal(x.shape, x.dtype, generator) * spread + mean
-)
-rule("log_normal")(lambda x, mean, spread, *, generator: gk.exp(_normal(x.shape, x.dtype, generator) * spread + mean))
 rule("exponential")(lambda x, rate, *, generator: _exponential(x, generator) / rate)
 rule("geometric")(lambda x, chance, *, generator: gk.ceil(_exponential(x, generator) / -math.log1p(-chance)))
-rule("cauchy")(
-    lambda x, median, spread, *, generator: (
-        gk.tan((_uniform(x.shape, x.dtype, generator) - 0.5) * math.pi) * spread + median
-    )
-)
 rule("randperm")(lambda length, *, dtype, generator: generator.permutation(length))
+
+
+@rule("normal_", "normal_functional")
+def _normal_like(x: Tensor, mean: Any, spread: Any, *, generator: Generator) -> Tensor:
+    return _normal(x.shape, x.dtype, generator) * spread + mean
+
+
+rule("log_normal")(lambda *given, generator: gk.exp(_normal_like(*given, generator=generator)))
+
+
+@rule("cauchy")
+def _cauchy(x: Tensor, median: Any, spread: Any, *, generator: Generator) -> Tensor:
+    return gk.tan((_uniform(x.shape, x.dtype, generator) - 0.5) * math.pi) * spread + median
 
 
 @rule("normal")
@@ -97,6 +105,53 @@ def _multinomial(weights: Tensor, samples: int, replacement: bool, *, generator:
     edges = gk.cumsum(typed(weights, float64), axis=-1)
     points = generator.random((*weights.shape[:-1], samples), float64) * edges[..., -1:]
     return gk.sum(typed(edges[..., None, :-1] <= points[..., None], int64), axis=-1)
+
+
+rule("poisson")(lambda rate, *, generator: generator.poisson(rate))
+
+
+@rule("binomial")
+def _binomial(trials: Tensor, chance: Tensor, *, generator: Generator) -> Tensor:
+    return generator.binomial(gk.floor(gk.maximum(trials, 0)), gk.clip(chance, 0, 1))
+
+
+def _log_gamma(shape: Tensor, generator: Generator) -> Tensor:
+    """Small shapes give draws that only a logarithm can hold."""
+    is_positive = shape > 0
+    draws = generator._log_gamma(gk.where(is_positive, shape, 1), plain(shape.shape))
+    return gk.where(is_positive, draws, gk.log(typed(shape, float64)))
+
+
+@rule("_standard_gamma")
+def _gamma(shape: Tensor, *, generator: Generator) -> Tensor:
+    return gk.maximum(gk.exp(_log_gamma(shape, generator)), float(np.finfo(shape.dtype).tiny))
+
+
+@rule("_sample_dirichlet")
+def _dirichlet(shape: Tensor, *, generator: Generator) -> Tensor:
+    limits = np.finfo(shape.dtype)
+    return gk.clip(gk.softmax(_log_gamma(shape, generator), axis=-1), float(limits.tiny), 1 - float(limits.epsneg))
+
+
+@rule("_standard_gamma_grad")
+def _gamma_slope(shape: Tensor, x: Tensor) -> Tensor:
+    """How a draw moves with `shape` while its quantile stays."""
+    shape, x = gk.broadcast_arrays(typed(shape, float64), typed(x, float64))
+    return x * wrap(log_draw_slope(read(shape), read(gk.log(x))))
+
+
+@rule("_dirichlet_grad")
+def _dirichlet_slope(x: Tensor, shape: Tensor, total: Tensor) -> Tensor:
+    """The same for a beta draw, over 1 - x. The smaller of the two tails is the more accurate."""
+    x, shape, total = gk.broadcast_arrays(*[typed(own, float64) for own in (x, shape, total)])
+    rest, is_low = total - shape, x * total < shape
+
+    def log_tail(a: Tensor) -> Tensor:
+        return gk.where(is_low, special.log_betainc(a, rest, x), special.log_betaincc(a, rest, x))
+
+    value, slope = jvp(log_tail, (shape,), (gk.ones_like(shape),))
+    log_density = special.xlogy(shape - 1, x) + special.xlog1py(rest, -x) - special.betaln(shape, rest)
+    return gk.where(is_low, -slope, slope) * gk.exp(value - log_density)
 
 
 @composition("native_dropout")

@@ -110,6 +110,8 @@ def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *settings: 
     require(offsets[:1] == 0, "embedding_bag: the first offset has to be 0")
     ends = gk.concat([typed(offsets[1:], int64), filled([1], indices.shape[0], int64)])
     require(offsets <= ends, "embedding_bag: offsets must not decrease, or exceed the number of indices")
+    if has_last_offset:  # What PyTorch does with further indices depends on which of its kernels runs.
+        require(offsets[-1] == indices.shape[0], "embedding_bag: the last offset has to be the number of indices")
     bags, rows = offsets.shape[0] - int(has_last_offset), embedding(indices, weight)
     (owners, sizes), blank = (
         _bags(indices, offsets, bags, padding_row),

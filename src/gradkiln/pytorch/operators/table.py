@@ -4,7 +4,7 @@ A rule takes an operation's arguments in the order of its schema, with all defau
 storage, such as `device`. Tensors come as ours, types as NumPy's, and a float that changes from call to call as a
 `Scalar`. PyTorch has checked the arguments already, but not the values of later calls. Each result is converted to
 the type that PyTorch gave it. None stands for a result that PyTorch leaves empty, or that only a backward operation
-gets, whose rule ignores it.
+needs: its rule gets None too, and any other use is refused.
 
 A rule may ask for more by its keywords: `generator`, which is one of ours; `count`, a `Count`; and `real`, a `Real`.
 

@@ -22,7 +22,7 @@ def _is(size: Any, number: int) -> bool:
     return type(size) is int and size == number
 
 
-@view_rule("alias", "detach", "lift_fresh", "as_strided", "resize", "_conj", "_neg_view")
+@view_rule("alias", "detach", "lift_fresh", "as_strided", "resize", "_conj", "_neg_view", "_make_dual", "_fw_primal")
 def _same(shape: Shape, *others: Any) -> Steps:
     return ()
 
