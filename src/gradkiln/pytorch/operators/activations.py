@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from gradkiln.functions import namespace as gk
 from gradkiln.nn.functional import activations
 from gradkiln.pytorch.operators.elementwise import scaled
 from gradkiln.pytorch.operators.table import common, pulled_back, rule, typed
 from gradkiln.tensors.tensor import Tensor
+
+_SIXTH = float(np.float32(1 / 6))  # PyTorch has it in float32, whatever the type.
 
 rule("relu")(lambda x: gk.relu(x))
 rule("threshold")(lambda x, threshold, value: gk.where(x <= typed(threshold, x.dtype), typed(value, x.dtype), x))
@@ -26,7 +30,7 @@ rule("leaky_relu_backward")(lambda gradient, x, slope, is_result: gk.where(x > 0
 rule("gelu")(lambda x, *, approximate: activations.gelu(x, approximate))
 rule("softplus")(lambda x, beta, threshold: activations.softplus(x, beta, threshold))
 rule("hardsigmoid")(lambda x: gk.clip(x + 3, 0, 6) / 6)
-rule("hardsigmoid_backward")(lambda gradient, x: gk.where((x > -3) & (x < 3), gradient / 6, 0))
+rule("hardsigmoid_backward")(lambda gradient, x: gk.where((x > -3) & (x < 3), gradient * _SIXTH, 0))
 rule("hardswish")(lambda x: x * gk.clip(x + 3, 0, 6) / 6)
 rule("hardshrink")(lambda x, width: gk.where(gk.abs(x) <= width, 0, x))
 rule("softshrink")(lambda x, width: gk.where(gk.abs(x) <= width, 0, x - gk.sign(x) * width))
