@@ -288,14 +288,17 @@ def test_random_numbers_in_a_loop_are_those_of_a_python_loop(stage):
 
 
 def test_the_program_does_not_grow_with_the_trip_count():
-    def length(steps):
+    """A bound costs one level of loops for each factor of 32."""
+
+    def length(steps, bound):
         def f(x):
             y = gk.scan(lambda c, _: (gk.sin(c) * x, None), x, length=steps)[0]
-            return gk.while_loop(lambda c: c < 1, lambda c: c + x * x, y, max_steps=steps)
+            return gk.while_loop(lambda c: c < 1, lambda c: c + x * x, y, max_steps=bound)
 
         return len(statements(program_of(gk.grad(f), ()), Statement))
 
-    assert length(100_000) < 1.1 * length(100)
+    assert length(100_000, 1000) < 1.1 * length(100, 100)
+    assert length(100, 100_000) < 3 * length(100, 100)
 
 
 def test_vmap_axes(stage):

@@ -11,6 +11,7 @@ from gradkiln.compiler.ir.verify import verify
 from gradkiln.compiler.lowering.rules import lower
 from gradkiln.compiler.matmul.tiling import tile_products
 from gradkiln.compiler.rewrites.blocked_linalg import block_triangles
+from gradkiln.compiler.rewrites.lanes import run_in_lanes
 from gradkiln.compiler.rewrites.loop_motion import inline_constants, merge_and_prune, move_products
 from gradkiln.compiler.rewrites.push_slices import push_slices
 from gradkiln.compiler.rewrites.simplify import decompose, simplify
@@ -85,7 +86,7 @@ def optimize(body: Body, tuning: Tuning = TUNING) -> Body:
     with pristine(recording=0):
         body = decompose(body)
         body = simplify(body, tuning) if _has_scans(body) else body  # Equal loops must have the same operands.
-        return _shape_for_kernels(_restructure(_merge_loops(body), tuning), tuning)
+        return _shape_for_kernels(_restructure(run_in_lanes(_merge_loops(body), tuning), tuning), tuning)
 
 
 def compile_body(body: Body, updates: Mapping[int, int], target: Target, offload: Offload | None = None) -> Program:

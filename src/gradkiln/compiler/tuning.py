@@ -50,6 +50,11 @@ class Tuning:
     stencil_elements: int = 1024  # From this size, arithmetic on rolled and padded arrays is done region by region.
     fused_pieces: tuple[int, int] = (12, 16)  # An epilogue may cut a product into this many rows, or these columns.
 
+    # The examples of a `vmap` that loop or branch.
+    lane_group: int = 64  # Order. So many go through a loop together.
+    fewest_lanes: int = 8  # Order.
+    lane_elements: int = 16  # Order. An example with larger arrays fills vectors by itself.
+
     # Threads.
     worth_threads: int = 15_000  # A program's work for each thread. Whether threads pay is then timed as it runs.
     worth_dividing: int = 150_000  # A block's work where no timing decides: in a loop or branch, or on one thread.

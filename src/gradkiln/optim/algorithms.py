@@ -127,6 +127,16 @@ class SGD(Optimizer):
         assign(parameter, value - direction * as_node(number_in(group.rate), value.dtype))
 
 
+def _corrections(step: Any, rate: Any, first_beta: Any, second_beta: Any, epsilon: Any) -> list[Any]:
+    """The next count, and Adam's epsilon and rate with both bias corrections in them, which spares two divisions."""
+    step = step + 1
+    root = square_root(1 - raised(second_beta, step))
+    return [step, root * epsilon, rate * root / (1 - raised(first_beta, step))]
+
+
+_traced_corrections = formula(_corrections)
+
+
 @formula
 def _adam_step(value: Node, slope: Node, mean: Node, square: Node, *others: Node) -> list[Node]:
     """The new value and moments. AMSGrad has a third moment, the largest square so far."""
@@ -170,11 +180,13 @@ class Adam(Optimizer):
             value, decay = value * as_node(1 - rate * decay, value.dtype), 0
         slope = _slope(value, gradient, group, decay)
         first_beta, second_beta = _betas(group)
-        # Both bias corrections move into two scalars, which leaves one root and one division for each element.
-        step = _count_step(state)
-        root = square_root(1 - raised(second_beta, step))
-        size = rate * root / (1 - raised(first_beta, step))
-        numbers = first_beta, 1 - first_beta, second_beta, 1 - second_beta, root * group["eps"], size
+        if "step" not in state:
+            state["step"] = Scalar(0.0)
+        given = number_in(state["step"]), rate, first_beta, second_beta, group["eps"]
+        is_traced = any(isinstance(own, Node) for own in given)
+        step, *corrected = _traced_corrections(*map(as_node, given)) if is_traced else _corrections(*given)
+        assign(state["step"], as_node(step))
+        numbers = first_beta, 1 - first_beta, second_beta, 1 - second_beta, *corrected
         names = _ADAM_MOMENTS[: 2 + bool(group["amsgrad"])]
         value, *moments = _adam_step(value, slope, *[_moment(state, name, value) for name in names], *numbers)
         for name, moment in zip(names, moments):

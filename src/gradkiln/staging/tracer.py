@@ -76,6 +76,7 @@ class Tracer:
         self.watcher = Watcher(self._lift, is_hasty=habits is not None and habits.had_effects, must_undo=bool(sizes))
         self.branches = Branches(self._input_value, is_for_a_file=habits is None, flipped=flipped)
         self.scope = JitScope(self.watcher, self.branches, self._lift, pinned)
+        self.scope.keeps_formulas = habits is not None
         self.inputs = Inputs(self.scope, self.watcher, is_strict=habits is None)
         self.trace = Trace(arguments, self.watcher, sizes)
         shapes = {} if sizes is None else sizes.shapes

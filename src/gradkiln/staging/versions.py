@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gradkiln.backends.executable import Executable
 from gradkiln.core.body import Body
+from gradkiln.core.collector import collector_paused
 from gradkiln.core.context import context, describe_source
 from gradkiln.core.locking import holding
 from gradkiln.staging.arguments import Arguments, flatten, is_opaque
@@ -105,7 +106,8 @@ class Versions:
         raise RuntimeError("jit: another thread changes what the function reads, every time; pass that as an argument")
 
     def _locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return holding(self._locks.setdefault(os.getpid(), threading.RLock()), function, *arguments)
+        with collector_paused():
+            return holding(self._locks.setdefault(os.getpid(), threading.RLock()), function, *arguments)
 
     def describe(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Version, Any]:
         """The version for these arguments and the values of its inputs, without running it or any effect."""

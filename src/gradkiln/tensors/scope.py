@@ -19,6 +19,8 @@ _PEEKED = "a tensor from outside is both read as a Python value and changed; car
 class Scope:
     """The body of a loop, a branch or `vmap`. `jit` and symbolic graphs extend it."""
 
+    keeps_formulas = False  # Its graph goes to the compiler alone, so an update may be one node.
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.parent: Scope | None = context.scope

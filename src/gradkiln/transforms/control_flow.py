@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.body import Body, reapply, trace_body
 from gradkiln.core.context import context
-from gradkiln.core.dim import is_negative
+from gradkiln.core.dim import has_dims, is_negative
 from gradkiln.core.dtypes import bool_, int64, is_bool, is_float, is_integer, uint64
-from gradkiln.core.node import Node, describe_type, placeholder
+from gradkiln.core.node import Node, describe_type, placeholder, scalar
 from gradkiln.core.shapes import as_shape
 from gradkiln.core.traversal import ordered
 from gradkiln.primitives.control import branches, calls, loops
@@ -25,6 +26,7 @@ from gradkiln.tensors.tensor import Tensor, wrap
 from gradkiln.transforms.tracing import Closure, Traced, as_rows_of, rebuild, trace, with_tensors
 
 Function = Callable[..., Any]
+_LONGEST_BLOCK = 32
 
 
 def _settle_weak(name: str, traced: Traced, position: int, like: Node) -> None:
@@ -172,13 +174,34 @@ def _while(name: str, condition: Function, body: Function, init: Any, max_steps:
 
 
 def _bounded(body: Body, constants: list[Node], carries: list[Node], length: Any) -> list[Node]:
-    """A `while` as a scan, whose steps do nothing once the first carry is false."""
+    """A `while` as scans inside one another, each of whose steps does nothing once the loop has ended.
+
+    So a loop that ends early skips whole blocks of steps, and a derivative stores one block of each level.
+    """
     fixed = len(constants)
+    if has_dims(length) or length <= _LONGEST_BLOCK:
+        return _while_true(body, fixed, length)(*constants, *carries)
+    levels = math.ceil(math.log(length, _LONGEST_BLOCK))
+    size = next(own for own in range(2, _LONGEST_BLOCK + 2) if own**levels >= length)
+
+    def counted(*inputs: Node) -> list[Node]:
+        after, steps = body(*inputs[:fixed], *inputs[fixed + 2 :]), inputs[fixed + 1] + 1
+        return [after[0] & (steps < length), steps, *after]
+
+    start = [*constants, carries[0], scalar(0, int64), *carries]
+    block = trace_body([node.type for node in start], counted)
+    for _ in range(levels):
+        block = trace_body(block.input_types, _while_true(block, fixed, size))
+    return block(*start)[2:]
+
+
+def _while_true(body: Body, fixed: int, length: Any) -> loops.Scan:
+    """At most so many steps, for as long as the first carry is true."""
     idle = trace_body(body.input_types, lambda *inputs: inputs[fixed:])
     step = trace_body(
         body.input_types, lambda *inputs: branches.switch(cast(inputs[fixed], int64), [idle, body], inputs)
     )
-    return loops.Scan(step, length, False, fixed, len(carries))(*constants, *carries)
+    return loops.Scan(step, length, False, fixed, len(body.outputs))
 
 
 def fori_loop(lower: Any, upper: Any, body: Function, init: Any) -> Any:

@@ -6,10 +6,11 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 _PROCESS = Path("/proc/self")
+_PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 def _control_groups() -> Iterator[Path]:
@@ -42,7 +43,23 @@ def quota() -> float:
     return min(limits)
 
 
+def _allowed() -> Iterable[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+
+
 def usable_cores() -> int:
     """A quota is rounded down, since threads that wait by spinning would use it up and then all be stopped."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, quota())))
+    return max(1, int(min(len([*_allowed()]), quota())))
+
+
+@functools.cache
+def _core_of(processor: int) -> str:
+    """Linux lists the processors that share one core's arithmetic."""
+    with contextlib.suppress(OSError):
+        return (_PROCESSORS / f"cpu{processor}/topology/thread_siblings_list").read_text("ascii")
+    return str(processor)
+
+
+def physical_cores() -> int:
+    """Of the usable ones. A second thread on a core gains nothing where the first keeps its vector units busy."""
+    return min(usable_cores(), len({*map(_core_of, _allowed())}))

@@ -11,25 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.backends.c.codegen.headers import header
-from gradkiln.backends.c.codegen.render import HOST_FAILED, INTERRUPTED, Source, Table, host_calls
+from gradkiln.backends.c.builds import build_of, kept_build, source_of
+from gradkiln.backends.c.codegen.render import HOST_FAILED, INTERRUPTED, Places, host_calls
+from gradkiln.backends.c.cores import usable_cores
 from gradkiln.backends.c.processes import side_by_side
 from gradkiln.backends.c.runtime import HostFunction, Runtime, as_builtin, get_num_threads
 from gradkiln.backends.c.toolchain import Toolchain
 from gradkiln.backends.executable import Caller, Executable, raise_check_failure
-from gradkiln.compiler.ir.cost import cycles, is_mostly_scalar
 from gradkiln.compiler.ir.program import Program
-from gradkiln.compiler.ir.statements import Loop, walk
 from gradkiln.compiler.pipeline import compile_body
 from gradkiln.core.body import Body
 from gradkiln.core.memory import allocate
 from gradkiln.core.node import Type, quietly
-
-_BRIEF_CYCLES = 100_000
-"""A call this short keeps the interpreter's lock: giving it up and taking it back would be much of its time."""
-
-_UNIT_CHARACTERS = 10_000
-"""Generated C of this length is worth a compiler process of its own."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,47 +38,51 @@ class NativeExecutable(Executable):
     ) -> None:
         """With `timed`, that program is run on one thread and adds each statement's nanoseconds to `times`."""
         super().__init__(body, updates)
-        self.toolchain = toolchain
-        self.program = program = timed or compile_body(body, updates, toolchain.target(get_num_threads()))
-        self.layout = layout = Table(program)
+        self.toolchain, self._target = toolchain, toolchain.target(get_num_threads())
+        if timed is not None:
+            self.program = timed
+        kept = None if timed else kept_build(body, updates, self._target, lambda: self.program)
+        self._build = build = kept or build_of(self.program, timed=timed is not None)
+        self.layout = layout = Places(len(self.arrays) + len(build.constants))
         self.table = (ctypes.c_void_p * layout.size)()
+        # Memory that no thread touches costs nothing.
+        self.runtime = Runtime(threads=max(self._target.threads, usable_cores()) if self._target.threads > 1 else 1)
         self.arena: np.ndarray | None = None
         self.reserve()
-        source = Source(program.target)
-        name = source.add(program, timed=timed is not None)
-        entry = "\n" + header("entry").replace("GK_PROGRAM", name)
-        self.source = source.text() + entry
 
-        self.failure = np.zeros(1 + len(program.failures), np.int64)
-        self.runtime = Runtime()
+        self.failure = np.zeros(1 + len(build.failures), np.int64)
         self._error: BaseException | None = None
-        self._host_calls = host_calls(program)
+        self._host_calls = [] if kept else host_calls(self.program)
         if self._host_calls:
             self.calls_host = True
             self.runtime.host = HostFunction(functools.partial(NativeExecutable._call_host, weakref.proxy(self)))
-        hosted = "gk_runtime" in self.source
-        for buffer in layout.constants:
-            self.table[layout.index[buffer]] = buffer.value.ctypes.data
+        for place, array in enumerate(build.constants, len(self.arrays)):
+            self.table[place] = array.ctypes.data
         self.table[layout.failure] = self.failure.ctypes.data
         self.table[layout.runtime] = ctypes.addressof(self.runtime)
-        polls = any(isinstance(loop, Loop) and loop.poll_every for loop in walk(program.statements))
-        self._is_brief = not (polls or self.calls_host) and sum(map(cycles, program.statements)) < _BRIEF_CYCLES
-        *units, last = source.units(min(get_num_threads(), 1 + sum(map(len, source.parts)) // _UNIT_CHARACTERS))
-        load = functools.partial(
-            (toolchain.for_scalars() if is_mostly_scalar(program) else toolchain).load, *units, last + entry
-        )
+        load = functools.partial((toolchain.for_scalars() if build.is_scalar else toolchain).load, *build.units)
         connect = functools.partial(self.runtime.connect, toolchain, serial=timed is not None)
-        self.library = side_by_side(load, connect) if hosted else load()
+        self.library = side_by_side(load, connect) if build.needs_runtime else load()
+        self._build = build._replace(units=[])
         self.call = self.caller(())
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return compile_body(self.body, self.updates, self._target)
+
+    @functools.cached_property
+    def source(self) -> str:
+        return source_of(self.program)
 
     def reserve(self) -> None:
         if self.arena is not None:
             return
+        size = self._build.shared_bytes + self._build.private_bytes * self.runtime.threads
         try:
-            self.arena = allocate((self.program.arena_bytes,), np.dtype(np.uint8))
+            self.arena = allocate((size,), np.dtype(np.uint8))
         except (MemoryError, ValueError):
             raise MemoryError(
-                f"jit: the function needs {self.program.arena_bytes / 2**30:.1f} GiB for its temporaries, which is not "
+                f"jit: the function needs {size / 2**30:.1f} GiB for its temporaries, which is not "
                 "available; use a smaller batch, or gk.checkpoint"
             ) from None
         self.table[self.layout.arena] = self.arena.ctypes.data
@@ -101,7 +98,7 @@ class NativeExecutable(Executable):
         self.arena = self.arena if keeps_arena else None
 
     def caller(self, slots: Sequence[int]) -> Caller:
-        return as_builtin(self.library, self.table, slots, unlocks=not self._is_brief)
+        return as_builtin(self.library, self.table, slots, unlocks=not self._build.is_brief)
 
     def point(self, slot: int, array: np.ndarray) -> None:
         super().point(slot, array)
@@ -127,10 +124,11 @@ class NativeExecutable(Executable):
 
     def raise_failure(self, status: int) -> None:
         if status == INTERRUPTED:
+            self.failure[0] = 0
             raise self.runtime.take_error()
         if status == HOST_FAILED:
             error, self._error = self._error, None
             raise error or KeyboardInterrupt
-        node, value = self.program.failures[status - 1], int(self.failure[status])
+        node, value = self._build.failures[status - 1], int(self.failure[status])
         self.failure[0] = 0
         raise_check_failure(node, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,9 @@ from gradkiln.compiler.ir.printer import summary
 from gradkiln.compiler.ir.statements import Kernel, Loop, Parallel, Statement, walk
 from gradkiln.core.context import Source
 from gradkiln.core.memory import allocate
+
+_FEWEST_RUNS = 3
+"""The first finds none of its memory mapped."""
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,16 @@ def profile(executable: NativeExecutable, inputs: Sequence[np.ndarray], seconds:
     arrays = [allocate(*type_) for type_ in executable.body.input_types + executable.result_types]
     timed.point_all(dict(enumerate(arrays)))
     best, deadline = None, time.perf_counter() + seconds
-    while best is None or time.perf_counter() < deadline:
+    for run in itertools.count():
+        if run >= _FEWEST_RUNS and time.perf_counter() > deadline:
+            break
         for array, given in zip(arrays, inputs):
             array[...] = given
         times[:] = 0
         if status := timed.call():
             timed.raise_failure(status)
         best = times.copy() if best is None else np.minimum(best, times)
+    assert best is not None
     runs = dict(_runs(program.statements, 1))
 
     def entry(statement: Statement, nanoseconds: int) -> KernelProfile:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradkiln.backends.c.codegen.headers import header
-from gradkiln.backends.c.cores import usable_cores
+from gradkiln.backends.c.cores import physical_cores
 from gradkiln.backends.c.toolchain import Toolchain
 from gradkiln.backends.executable import NOT_CONTIGUOUS, Caller
 
-_MOST_THREADS, _MOST_BY_DEFAULT = 256, 8
+_MOST_THREADS = 256
 _METH_FASTCALL = 0x80
 _NAME = b"compiled"
 _PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_NormalizeException")
@@ -29,18 +29,24 @@ def _checked(name: str, count: Any) -> int:
 
 
 def get_num_threads() -> int:
-    """The threads that newly compiled functions may use: $GRADKILN_THREADS, or one per usable core up to 8."""
+    """The threads that compiled functions may use: $GRADKILN_THREADS, or one for each physical core that it may use."""
     if _threads is not None:
         return _threads
     if chosen := os.environ.get("GRADKILN_THREADS"):
         return _checked("GRADKILN_THREADS", chosen)
-    return min(_MOST_BY_DEFAULT, usable_cores())
+    return min(_MOST_THREADS, physical_cores())
 
 
 def set_num_threads(count: int) -> None:
-    """Set the threads for functions compiled from now on. Results do not depend on it."""
+    """Set the threads of compiled functions, also of those that are compiled already. Results do not depend on it."""
     global _threads
     _threads = _checked("set_num_threads", operator.index(count))
+    _tell_the_pool()
+
+
+def _tell_the_pool() -> None:
+    for library in _loaded:
+        ctypes.c_int.in_dll(library, "gk_threads").value = get_num_threads()
 
 
 def _address(function: Any) -> int | None:
@@ -96,6 +102,7 @@ def _services(toolchain: Toolchain) -> ctypes.CDLL:
         library = toolchain.build(services_source(), use=lambda path: ctypes.CDLL(str(path)))
         _lend_python(library, _PYTHON)
         _loaded.append(library)
+    _tell_the_pool()
     return _loaded[0]
 
 
@@ -108,6 +115,7 @@ class Runtime(ctypes.Structure):
         ("poll", ctypes.c_void_p),
         ("clock", ctypes.c_void_p),
         ("host", HostFunction),
+        ("threads", ctypes.c_int),
         ("error", ctypes.c_void_p * 3),
         ("timings", ctypes.c_int64 * 8),
     )

@@ -403,6 +403,7 @@ class Loop(Control):
     poll_every: int = 0  # If not zero, looks for Ctrl-C after this many iterations, a power of two.
     source: Source | None = None
     idling: Idling | None = None
+    is_independent: bool = False  # No iteration needs another, so they may run in any order.
     count: Count | None = None  # Only so many iterations are needed: the first, or the last if it `is_reversed`.
 
     def reads(self) -> list[Access]:

@@ -97,8 +97,8 @@ class Builder:
         if kernel.points == 0:
             return
         depth = self.depth if operands is None or kernel.fallible else self.invariant_depth(operands)
-        if operands is not None:
-            self.depths[kernel.stores[0].access.buffer] = depth
+        for store in kernel.stores if operands is not None else ():
+            self.depths[store.access.buffer] = depth
         kernel.source = self.source
         normalize(kernel)
         self.frames[depth].statements.append(kernel)
@@ -157,6 +157,19 @@ class Builder:
         wanted: int | None = None,
     ) -> View:
         """A new array. Along axes where no operand varies it is computed once, and broadcast."""
+        return self.elementwise_group(shape, [dtype], operands, lambda loads: ([own := compute(loads)], [own]), wanted)[
+            0
+        ]
+
+    def elementwise_group(
+        self,
+        shape: Shape,
+        dtypes: Sequence[DType],
+        operands: Sequence[View],
+        compute: Callable[[tuple[Expression, ...]], tuple[list[Expression], list[Expression]]],
+        wanted: int | None = None,
+    ) -> list[View]:
+        """Several arrays from one kernel. `compute` gives all its expressions in order, and those to store."""
         views = [operand.broadcast(shape) for operand in operands]
         own = tuple(
             size if any(view.strides[axis] for view in views) else min(size, 1) for axis, size in enumerate(shape)
@@ -164,18 +177,19 @@ class Builder:
         views = [view.restride(own, view.strides) for view in views] if own != shape else views
         order: Sequence[int] = range(len(own))
         if sum(size > 1 for size in own) > 1:
-            widest = max(dtype, *(view.dtype for view in views), key=lambda type_: type_.itemsize)
+            widest = max(*dtypes, *(view.dtype for view in views), key=lambda type_: type_.itemsize)
             order = elementwise_order(own, views, self.target.lanes(widest), wanted)
             if math.prod(own) >= self.target.tuning.small_array:  # Transposing first is quicker than gathering.
                 views = [
                     self.in_order(view.unbroadcast(), order).broadcast(own) if is_scattered(view, order[-1]) else view
                     for view in views
                 ]
-        result = self.temporary(own, dtype, order)
+        results = [self.temporary(own, dtype, order) for dtype in dtypes]
         loads = tuple(map(load, views))
-        value = compute(loads)
-        self.emit(self.kernel(own, [*loads, value], [Store(result.access, value)]), views)
-        return result.broadcast(shape)
+        steps, values = compute(loads)
+        stores = [Store(result.access, value) for result, value in zip(results, values)]
+        self.emit(self.kernel(own, [*loads, *steps], stores), views)
+        return [result.broadcast(shape) for result in results]
 
     def compute_into(self, view: View, destination: View) -> None:
         """Get a value to a place that nothing else touches, by computing it there if possible."""

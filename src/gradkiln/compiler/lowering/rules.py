@@ -189,6 +189,19 @@ def _elementwise(lowering: _Lowering, node: Node, *views: View, operation: Opera
     )
 
 
+def _formula(lowering: _Lowering, node: Node, *views: View) -> list[View]:
+    body = node.params["formula"]
+
+    def compute(loads: tuple[Expression, ...]) -> tuple[list[Expression], list[Expression]]:
+        made = {own: load(constant_view(own.value)) for own in body.nodes if own.value is not None}
+        known = made | dict(zip(body.inputs, loads))
+        for step in body.steps:
+            known[step] = made[step] = Expression(step.primitive, step.dtype, tuple(known[own] for own in step.inputs))
+        return list(made.values()), [known[own] for own in body.outputs]
+
+    return lowering.elementwise_group(node.shape[0][0], [dtype for _, dtype in node.shape], views, compute)
+
+
 def _fast_path_then_libm(lowering: _Lowering, node: Node, *views: View) -> View:
     """A polynomial in float64 on whole vectors, then libm for the rare arguments beyond its reach."""
     name, count = node.primitive.name, len(views)
@@ -390,7 +403,7 @@ def _scan(lowering: _Lowering, node: Node, *operands: View) -> list[View]:
     if (found := idle_flag(loop)) is not None:
         buffers = tuple(stack.buffer for stack in stacks)
         idling = Idling(sequences[found[0]].access, loop.reverse, buffers, tuple(pick(buffers, found[1])))
-    lowering.enter(Loop(None, counter, statements, idling=idling))
+    lowering.enter(Loop(None, counter, statements, idling=idling, is_independent=not (carries or loop.body.effects)))
     return _after_loop(lowering, carries) + stacks
 
 
@@ -452,6 +465,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "slice": lambda lowering, node, view: view.sliced(node.params["place"], node.shape),
     "iota": lambda lowering, node: dense_view(Buffer("iota", node.dtype, node.shape[0]), node.shape),
     **dict.fromkeys(("sin", "cos", "tan", "pow"), _fast_path_then_libm),
+    "formula": _formula,
     "windows": _windows,
     "overlap_add": _overlap_add,
     "assemble": _assemble,

@@ -42,17 +42,24 @@ _NUMBER_PARAMETERS = 4
 _STATEMENTS_PER_FUNCTION = 48
 
 
-class Table:
-    """The pointers that a program's function takes: its slots, its constants, and then the four below."""
+class Places:
+    """The pointers that a program's function takes: so many `arrays`, and then the four below."""
 
-    def __init__(self, program: Program) -> None:
-        self.constants = [buffer for buffer in program.buffers() if buffer.kind == "constant"]
-        self.index = {buffer: position for position, buffer in enumerate(program.slots + self.constants)}
-        self.arena = len(self.index)
+    def __init__(self, arrays: int) -> None:
+        self.arena = arrays
         self.failure = self.arena + 1  # int64_t[1 + failures], all zero before the call.
         self.runtime = self.arena + 2
         self.times = self.arena + 3
         self.size = self.arena + 4
+
+
+class Table(Places):
+    """The arrays are the program's slots, and then its constants."""
+
+    def __init__(self, program: Program) -> None:
+        self.constants = [buffer for buffer in program.buffers() if buffer.kind == "constant"]
+        self.index = {buffer: position for position, buffer in enumerate(program.slots + self.constants)}
+        super().__init__(len(self.index))
 
 
 class Source:
@@ -332,7 +339,12 @@ class _ProgramWriter:
         del self.counters[loop.counter]
         if loop.poll_every and self.hosted:
             due = f"({name} & {loop.poll_every - 1}) == {loop.poll_every - 1}"
-            body.append(self._fail(f"{due} && {self.runtime}->poll({self.runtime}->error)", INTERRUPTED))
+            poll = f"{self.runtime}->poll({self.runtime}->error)"
+            body += (
+                braces(f"if ({due})", self._poll_in_a_task())
+                if self.in_task
+                else [self._fail(f"{due} && {poll}", INTERRUPTED)]
+            )
         if loop.count is not None and loop.idling is not None:
             size, lines = loop.counter.count, variable_lines([loop.count], lambda access: f"*{self.address(access)}")
             start, end = (f"{size} - steps", size) if loop.idling.is_reversed else (0, "steps")
@@ -343,6 +355,11 @@ class _ProgramWriter:
             f"for (int64_t {name} = 0; {condition}; {name}++)",
             body if loop.selector is None else [f"(void){name};", *body],
         )
+
+    def _poll_in_a_task(self) -> list[str]:
+        """Only the caller's thread can look for Ctrl-C. The others learn of it as of any failure."""
+        flag, poll = f"*(volatile int64_t *){self.failure}", f"{self.runtime}->poll({self.runtime}->error)"
+        return [f"if (!thread && !{flag} && {poll}) {flag} = {INTERRUPTED};", f"if ({flag}) return;"]
 
     def _branch(self, branch: Branch) -> list[str]:
         lines = []
@@ -362,6 +379,14 @@ class _ProgramWriter:
             work = braces(f"if (task < {parallel.counter.count})", work) + braces("else", self.block(parallel.rest))
         if parallel.setup:
             work = braces("if (is_first)", self.block(parallel.setup)) + work
+        if any(isinstance(part, Loop) and part.poll_every for part in walk([parallel])):
+            work = [
+                *braces("if (task < 0)", self._poll_in_a_task()),
+                f"if (task < 0 || {self.failure}[0] < 0) return;",
+                *work,
+            ]
+        elif program.target.threads > 1:
+            work = ["if (task < 0) return;", *work]
         del self.counters[parallel.counter]
         (self.in_loop, self.locals), self.in_task = saved, False
         # Inside loops, the frame is the table and their counters. Otherwise a thread is spared fetching it.
@@ -381,7 +406,7 @@ class _ProgramWriter:
         frame = f"const intptr_t frame[] = {{{values}}};" if outer else "const void *frame = table;"
         if threads == 1:
             return braces("", [frame, f"for (int64_t task = 0; task < {count}; task++) {task}(frame, task, 0, !task);"])
-        return braces("", [frame, f"{self.runtime}->parallel({task}, frame, {count}, {threads});"])
+        return braces("", [frame, f"{self.runtime}->parallel({task}, frame, {count}, {self.runtime}->threads);"])
 
 
 def host_calls(program: Program) -> list[Call]:

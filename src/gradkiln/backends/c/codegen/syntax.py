@@ -106,6 +106,19 @@ def _fail(number: int) -> str:
     return f"failure[0] = failure[0] && failure[0] < {number} ? failure[0] : {number}"
 
 
+def _gathers_by_a_comparison(kernel: Kernel) -> bool:
+    """Where GCC 12 vectorises such a gather, it takes true for -1 and reads before the table."""
+    compared: set[Expression] = set()
+    for expression in kernel.expressions:
+        if not compared.isdisjoint(expression.operands):
+            if expression.access is not None and expression.access.strides[-1:] != (1,):
+                return True
+            compared.add(expression)
+        elif is_bool(expression.dtype):
+            compared.add(expression)
+    return False
+
+
 class Point:
     """The statements for one point of a kernel, whose position along each axis is a C expression.
 
@@ -149,7 +162,9 @@ class Point:
 
     def lines(self, without: Sequence[Store] = ()) -> list[str]:
         """The expressions, and the stores that are not reductions."""
-        return [line for expression in self.kernel.expressions for line in self._definition(expression)] + [
+        lines = ["GK_IN_ORDER;"] * _gathers_by_a_comparison(self.kernel)
+        lines += [line for expression in self.kernel.expressions for line in self._definition(expression)]
+        return lines + [
             f"{self.element(store.access, store.indices, store.indexed)} = {self.stored(store)};"
             for store in self.kernel.stores
             if not store.reduces and store not in without

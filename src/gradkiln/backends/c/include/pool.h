@@ -40,7 +40,7 @@ static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 #define GK_PUT(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
 #define GK_OWN_LINE __attribute__((aligned(128)))
 
-enum { most_threads = 256, task_bits = 16, spin_nanoseconds = 200000 };
+enum { most_threads = 256, task_bits = 16, spin_nanoseconds = 200000, spins_between_polls = 1 << 20 };
 
 typedef struct {
     uint64_t number; /* Odd while the other fields are being written. */
@@ -145,6 +145,8 @@ static int start_worker(int thread) {
 }
 #endif
 
+GK_EXPORT int gk_threads = 1; /* Set from Python. */
+
 GK_EXPORT void gk_serial(gk_task *function, const void *frame, int64_t tasks, int threads) {
     (void)threads;
     for (int64_t task = 0; task < tasks; task++) function(frame, task, 0, task == 0);
@@ -152,10 +154,12 @@ GK_EXPORT void gk_serial(gk_task *function, const void *frame, int64_t tasks, in
 
 GK_EXPORT void gk_parallel(gk_task *function, const void *frame, int64_t tasks, int threads) {
     /* While another Python thread has the pool, this one does its own work. */
-    if (__atomic_exchange_n(&pool.busy, 1, __ATOMIC_ACQUIRE)) {
+    if (GK_GET(gk_threads) == 1 || __atomic_exchange_n(&pool.busy, 1, __ATOMIC_ACQUIRE)) {
         gk_serial(function, frame, tasks, 1);
         return;
     }
+    const int wanted = GK_GET(gk_threads);
+    if (threads > wanted) threads = wanted;
     if (threads > tasks) threads = (int)tasks;
     while (pool.workers + 1 < threads && start_worker(pool.workers + 1)) pool.workers++;
     job work = {current.number + 2, function, frame, tasks, threads, 1};
@@ -174,9 +178,10 @@ GK_EXPORT void gk_parallel(gk_task *function, const void *frame, int64_t tasks, 
     for (int owner = 0; owner < threads && GK_GET(finished.count) != pool.expected; owner++) {
         pool.expected -= drain(&work, owner, 0);
     }
-    for (int spins = 1; GK_GET(finished.count) != pool.expected; spins++) {
+    for (unsigned spins = 1; GK_GET(finished.count) != pool.expected; spins++) {
         GK_PAUSE();
         if (spins % 4096 == 0) GK_YIELD();
+        if (spins % spins_between_polls == 0) function(frame, gk_only_poll, 0, 0);
     }
     GK_PUT(pool.busy, 0);
 }

@@ -1,5 +1,6 @@
 /* What a compiled program may ask of the process that runs it. */
 typedef void gk_task(const void *frame, int64_t task, int thread, int is_first); /* The thread's first of this job. */
+enum { gk_only_poll = -1 }; /* In the place of a task: the caller has waited long, and should look for Ctrl-C. */
 
 /* What adaptive_threading.h remembers of one program, in nanoseconds. It starts as zeros. */
 typedef struct {
@@ -14,6 +15,7 @@ typedef struct gk_runtime {
     int (*poll)(void *error);                                      /* Not zero if a signal handler has raised. */
     int64_t (*clock)(void);                                        /* In nanoseconds. */
     int (*host)(int number, void **arrays);
+    int threads; /* The most that the program has memory for. */
     void *error[3];
     gk_timings timings;
 } gk_runtime;

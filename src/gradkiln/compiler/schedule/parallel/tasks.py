@@ -11,6 +11,7 @@ from gradkiln.compiler.ir.cost import cycles
 from gradkiln.compiler.ir.dependencies import predecessors
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import Access, Buffer, Call, Loop, LoopIndex, Parallel, Statement, walk
+from gradkiln.compiler.schedule.parallel.iterations import share_iterations
 from gradkiln.compiler.schedule.parallel.partition import Partition
 from gradkiln.compiler.schedule.parallel.regions import Region
 from gradkiln.compiler.schedule.parallel.replicate import is_packing
@@ -20,6 +21,7 @@ from gradkiln.compiler.target import Target
 def divide_into_tasks(program: Program) -> None:
     block, target = program.statements, program.target
     uses = Counter(access.buffer for statement in walk(block) for access in statement.reads() + statement.writes())
+    block[:] = [share_iterations(statement, target, uses) for statement in block]
     total = sum(map(cycles, block))
     threads = target.threads
     while threads > 1 and total < threads * target.tuning.worth_threads:
@@ -77,7 +79,7 @@ def _divide(block: list[Statement], target: Target, uses: Counter[Buffer]) -> No
     waiting, block[:] = block[::-1], []
 
     def emit(statement: Statement) -> None:
-        for inner in statement.blocks():
+        for inner in () if isinstance(statement, Parallel) else statement.blocks():
             if sum(map(cycles, inner)) >= tuning.worth_dividing:
                 _divide(inner, target, uses)
         block.append(_share_routine(statement, target) if isinstance(statement, Call) else statement)
