@@ -52,6 +52,7 @@ _MODULES = (
     "optim",
     "random",
     "special",
+    "tflite",
 )
 _LAZY = {
     "backends.c.runtime": ("get_num_threads", "set_num_threads"),
@@ -76,7 +77,8 @@ _LAZY = {
 _HOMES = {name: home for home, names in _LAZY.items() for name in names}
 
 __all__ = [*_public_names(globals()), "__array_api_version__", "__array_namespace_info__", *_HOMES, *_MODULES]
-__all__.remove("onnx")  # It needs an extra, without which `from gradkiln import *` must still work.
+_NEED_EXTRAS = ("onnx", "tflite")  # `from gradkiln import *` must work without the packages of these names.
+__all__ = [name for name in __all__ if name not in _NEED_EXTRAS]
 
 _attach_methods()
 _find_moved_modules()
@@ -96,4 +98,4 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     # `help` reads every name listed here.
-    return [*__all__, "__version__", *(["onnx"] if _importlib_util.find_spec("onnx") else [])]
+    return [*__all__, "__version__", *filter(_importlib_util.find_spec, _NEED_EXTRAS)]

@@ -15,6 +15,7 @@ from gradkiln import onnx as onnx
 from gradkiln import optim as optim
 from gradkiln import random as random
 from gradkiln import special as special
+from gradkiln import tflite as tflite
 from gradkiln.backends.c.runtime import get_num_threads
 from gradkiln.backends.c.runtime import set_num_threads
 from gradkiln.export.api import export_c

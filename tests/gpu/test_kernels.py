@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from integer_layers import every_layer, examples
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
@@ -199,3 +200,8 @@ def test_a_failure_ends_an_endless_loop(width):
 
     with pytest.raises(IndexError, match="index 3 is out of range"):
         gk.jit(walk)(gk.ones((3, width), device="cuda"))
+
+
+def test_integer_layers(check_with_nvrtc):
+    agree(every_layer, *examples())
+    check_with_nvrtc(architectures=["sm_90"])

@@ -1,8 +1,9 @@
-"""`gradkiln export`: a saved graph, an ONNX file or a KANN model as C."""
+"""`gradkiln export`: a saved graph, or an ONNX, TensorFlow Lite or KANN model, as C."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.cli.wiring import wired
 from gradkiln.core import dim
 from gradkiln.core.dtypes import is_float
 from gradkiln.formats.kinds import file_kind
@@ -21,17 +23,19 @@ from gradkiln.tensors.stateful import Stateful
 def add_command(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "export",
-        help="write a saved graph, an ONNX file or a KANN model as C",
+        help="write a saved graph, or an ONNX, TensorFlow Lite or KANN model, as C",
         description="Write a model as one C file and its header. Sizes that the file leaves open are 1 unless given.",
     )
     add = parser.add_argument
-    add("file", metavar="FILE", help="a file of gk.save_graph, ONNX or KANN, whatever its name")
+    add("file", metavar="FILE", help="a file of gk.save_graph, ONNX, TensorFlow Lite or KANN, whatever its name")
     add("-o", "--folder", metavar="DIR", required=True, help="where to write; it is made if need be")
     add("--name", default="model", help="of the files, and the prefix of the symbols (default: %(default)s)")
     add("--size", metavar="NAME=N", action="append", default=[], help="an open size, as in batch=8 or steps=50")
     add("--max-size", metavar="NAME=N", action="append", default=[], help="an open size that varies, and its maximum")
     add("--shape", metavar="INPUT=N,N", action="append", default=[], help="an input's whole shape, as in x=1,3,32,32")
-    add("--output", metavar="NAME", action="append", default=[], help="a result to keep, of a graph or an ONNX model")
+    add("--output", metavar="NAME", action="append", default=[], help="a result to keep; the default is all")
+    add("--fix", metavar="INPUT=V,V", action="append", default=[], help="a constant for an input, as in sr=16000")
+    add("--state", metavar="OUTPUT=INPUT", action="append", default=[], help="a result that is the next call's input")
     add("--stream", action="store_true", help="of a recurrent KANN model: one step a call, with the rest as state")
     add("--weights", choices=("const", "file"), default="const", help="in the C file (default), or in one of their own")
     add("--self-test", action="store_true", help="also write a program that checks the C against Python")
@@ -87,7 +91,7 @@ def _dynamic_axes(inputs: Sequence[Any], most: Mapping[str, int]) -> dict[str, d
 def _examples(
     inputs: Sequence[Any], arguments: argparse.Namespace, most: dict[str, int]
 ) -> OrderedDict[str, np.ndarray]:
-    """Floats are random, so that a self-test sees the weights at work. Integers are 0, which is a valid index."""
+    """Floats and int8 are random, so that a self-test sees the weights at work. Other integers are 0, a valid index."""
     shapes = _assignments("--shape", arguments.shape)
     sizes = _Sizes(most | _numbers("--size", arguments.size))
     random, examples = np.random.default_rng(0), OrderedDict()
@@ -97,7 +101,8 @@ def _examples(
         shape = shapes.pop(name, None) or [
             sizes[size or "?"] if isinstance(size, str | None) else dim.bind(size, sizes) for size in declared
         ]
-        examples[name] = (random.random(shape) if is_float(dtype) else np.zeros(shape)).astype(dtype)
+        whole = random.integers(-128, 128, shape) if dtype == np.int8 else np.zeros(shape)
+        examples[name] = (random.random(shape) if is_float(dtype) else whole).astype(dtype)
     if shapes:
         raise ValueError(f"export: got --shape for {list(shapes)}, but the inputs are {list(examples)}")
     if strangers := [name for name in sizes.given if name not in sizes and name not in most]:
@@ -139,10 +144,10 @@ def _open_graph(path: Path, wanted: Sequence[str]) -> tuple[Any, Any]:
     return function, function.inputs
 
 
-def _open_onnx(path: Path, wanted: Sequence[str]) -> tuple[Any, Any]:
-    from gradkiln.onnx import load
-
-    model = load(path).eval()
+def _open_model(kind: str, path: Path, wanted: Sequence[str]) -> tuple[Any, Any]:
+    model = importlib.import_module(f"gradkiln.{kind}").load(path).eval()
+    for name, (scale, zero) in getattr(model, "quantization", {}).items():
+        print(f"A byte q of {name!r} stands for (q - {zero}) * {scale:.9g}")
     available = [port.name for port in model.outputs]
     names = _chosen(available, wanted)
 
@@ -179,11 +184,13 @@ def run(arguments: argparse.Namespace) -> None:
     path = Path(arguments.file)
     kind = file_kind("export", arguments.file)
     if kind == "idx":
-        raise ValueError(f"export: {path} holds IDX data; pass a graph file, an ONNX model or a KANN model")
+        raise ValueError(f"export: {path} holds IDX data; pass a graph file, or an ONNX, TensorFlow Lite or KANN model")
     if arguments.stream and kind != "kann":
-        raise ValueError("export: --stream is for KANN models; in other formats the state is an input and an output")
+        raise ValueError("export: --stream is for KANN models; for other formats use --state OUTPUT=INPUT")
     if arguments.output and kind == "kann":
         raise ValueError("export: a KANN model's outputs have no names and are all kept; leave --output out")
+    if arguments.state and kind == "kann":
+        raise ValueError("export: a KANN model's outputs have no names; use --stream in the place of --state")
     if kind == "kann":
         model = load(path)
         if model.pca is not None:
@@ -193,10 +200,17 @@ def run(arguments: argparse.Namespace) -> None:
             for own in model.inputs
         ]
     else:
-        model, inputs = (_open_onnx if kind == "onnx" else _open_graph)(path, arguments.output)
+        carried = [name for text in arguments.state for name in text.split("=")[:1]]
+        wanted = list(dict.fromkeys(arguments.output + carried)) if arguments.output else []
+        model, inputs = _open_model(kind, path, wanted) if kind in ("onnx", "tflite") else _open_graph(path, wanted)
     most = _numbers("--max-size", arguments.max_size)
     axes, examples = _dynamic_axes(inputs, most), _examples(inputs, arguments, most)
     function = _Stream(model, list(examples.values())) if arguments.stream else model
+    if arguments.fix or arguments.state:
+        function, examples = wired(function, examples, arguments.fix, arguments.state)
+        if bound := [name for name in axes if name.removeprefix("input0_") not in examples]:
+            name = bound[0].removeprefix("input0_")
+            raise ValueError(f"export: {name!r} is fixed or is state, so its size cannot vary; use --size for it")
     options = {name: getattr(arguments, name) for name in ("name", "weights", "self_test", "target")}
     options |= {"dynamic_axes": axes, "max_sizes": most}
     print(export_c(lambda *named: function(*named[0].values()), examples, path=arguments.folder, **options))

@@ -17,7 +17,7 @@ def add_command(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "inspect",
         help="summarise or draw a file",
-        description="Summarise a graph file, a safetensors checkpoint, a KANN or ONNX model, or IDX data.",
+        description="Summarise a graph file, a safetensors checkpoint, a KANN, ONNX or TFLite model, or IDX data.",
     )
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--nodes", action="store_true", help="also list every node")
@@ -94,10 +94,14 @@ def _kann(model: Any, every_node: bool) -> Iterator[str]:
         yield from _section("nodes", map(line, range(len(nodes))))
 
 
-def _onnx(model: Any) -> Iterator[str]:
-    yield "an ONNX model"
+def _loaded(title: str, model: Any) -> Iterator[str]:
+    yield title
     yield from _section("inputs", model.inputs)
     yield from _section("outputs", model.outputs)
+    grids = getattr(model, "quantization", {}).items()
+    yield from _section(
+        "quantisation", [f"{name}: scale {scale:.9g}, zero point {zero}" for name, (scale, zero) in grids]
+    )
     yield from _weights(model)
     yield from _tally(model.operator_counts())
 
@@ -125,7 +129,9 @@ def run(arguments: argparse.Namespace) -> int:
     if kind == "kann":
         lines = _kann(subject := gk.kann.load(path), arguments.nodes)
     elif kind == "onnx":
-        lines = _onnx(subject := gk.onnx.load(path))
+        lines = _loaded("an ONNX model", subject := gk.onnx.load(path))
+    elif kind == "tflite":
+        lines = _loaded("a TensorFlow Lite model", subject := gk.tflite.load(path))
     elif kind == "idx":
         lines = iter([_typed("IDX data", gk.data.read_idx(path))])
     elif VERSION_KEY in read_safetensors("inspect", path)[1]:
@@ -136,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"inspect: {path} holds arrays but no graph, so there are no nodes to list or draw")
     print(f"{path}: " + "\n".join(lines))
     if arguments.draw or (arguments.nodes and kind != "kann"):
-        example = subject.example_inputs() if kind in ("kann", "onnx") else ()
+        example = subject.example_inputs() if kind in ("kann", "onnx", "tflite") else ()
         if arguments.nodes and kind != "kann":
             print("\n".join(_section("nodes", gk.graph.listing(subject, *example).split("\n"))))
         if arguments.draw:

@@ -77,6 +77,7 @@ class Tuning:
     fusion_candidates: tuple[int, int] = (8, 16)  # The producers and the siblings that a kernel tries to join.
     region_lookahead: int = 400  # Statements.
     arena_lookback: int = 512  # The live arrays between which a gap is looked for.
+    packed_arena: int = 0  # With at most this many temporaries, a search for the smallest arena repays its time.
 
 
 TUNING = Tuning()

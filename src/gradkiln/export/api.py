@@ -14,6 +14,7 @@ from gradkiln.core.node import describe_type
 from gradkiln.export.capture import Call, capture
 from gradkiln.export.header import header_text, init_prototype, prototype
 from gradkiln.export.implementation import implementation_text
+from gradkiln.export.layers import layers_of, naming_layers, table_of
 from gradkiln.export.library import STATE_VERSION, STATE_VERSION_KEY, Library
 from gradkiln.export.narrowing import without_doubles
 from gradkiln.export.requests import Axes, compiled_request, requests_for
@@ -22,6 +23,7 @@ from gradkiln.export.state_layout import size_of
 from gradkiln.export.targets import variants_of
 from gradkiln.export.text import Names
 from gradkiln.export.weights import weights_file, with_weights_folded
+from gradkiln.formats.ports import LoadedModule
 from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_atomically
 from gradkiln.graph.capture import plain_call
 from gradkiln.tensors.tensor import Tensor
@@ -47,13 +49,18 @@ _SYSTEM_HEADERS = (
 
 
 class Export:
-    """What `export_c` wrote: its `files`, the `prefix` of its symbols, and the bytes that the caller must provide."""
+    """What `export_c` wrote: its `files`, the `prefix` of its symbols, and the bytes that the caller must provide.
+
+    `constant_bytes` are what stays in flash, besides the code. `layers` has (name, flash_bytes, ram_bytes) for each.
+    """
 
     def __init__(self, library: Library, files: list[Path]) -> None:
         self.files = files
         self.prefix = library.prefix
         self.workspace_bytes = library.workspace_bytes
         self.state_bytes = library.state_bytes
+        self.constant_bytes = sum(array.nbytes for array in library.constants)
+        self.layers = layers_of([entry.compiled[0].program for entry in library.entries], library.constant_of)
         self.prototypes = [init_prototype(library)] * bool(library.state)
         self.prototypes += [prototype(library, entry) for entry in library.entries]
         self._state = library.state
@@ -111,7 +118,8 @@ class Export:
     def __repr__(self) -> str:
         files = [f"{file} ({file.stat().st_size:,} bytes)" if file.exists() else str(file) for file in self.files]
         memory = f"workspace: {self.workspace_bytes:,} bytes; state: {self.state_bytes:,} bytes"
-        return "\n".join([*files, memory, *[f"{line};" for line in self.prototypes]])
+        memory += f"; constants: {self.constant_bytes:,} bytes"
+        return "\n".join([*files, *table_of(self.layers), memory, *[f"{line};" for line in self.prototypes]])
 
 
 def _calls(
@@ -137,6 +145,9 @@ def _calls(
         if keywords:
             raise TypeError(f"export_c: {name!r} was last called with keywords; pass example arguments by position")
         calls[name] = Call(function, positional, request)
+        if isinstance(function, LoadedModule) and isinstance(axes, Mapping):
+            aliases = {port.name: f"input{place}" for place, port in enumerate(function.inputs)}
+            axes = {aliases.get(key, key): own for key, own in axes.items()}
     requests = requests_for(calls, axes, most)
     return {name: call._replace(request=requests[name]) for name, call in calls.items()}
 
@@ -174,7 +185,8 @@ def export_c(
     if folder.suffix in (".c", ".h") and not folder.is_dir():
         raise ValueError(f"export_c: got path={os.fspath(path)!r}; pass the folder as path, and name={folder.stem!r}")
 
-    functions, state = capture(_calls(function, example_arguments, dynamic_axes, max_sizes), separate)
+    with naming_layers():
+        functions, state = capture(_calls(function, example_arguments, dynamic_axes, max_sizes), separate)
     functions = with_weights_folded(functions) if separate else functions
     originals = {variable: variable.value for own in functions for variable in own.inputs}
     prefix = Names(_SYSTEM_HEADERS).new(name, "model")

@@ -19,6 +19,7 @@ from gradkiln.core.node import Node, constant, describe_type
 from gradkiln.core.shapes import Shape
 from gradkiln.export.limits import Limits
 from gradkiln.export.sized_tracing import padded, trace_with_request
+from gradkiln.formats.ports import LoadedModule
 from gradkiln.graph.modes import check_mode
 from gradkiln.graph.naming import StateNames, argument_names, result_names
 from gradkiln.staging.arguments import Arguments, flatten, is_number, is_opaque_in_a_file
@@ -283,6 +284,10 @@ class _Capture:
         names = iter(argument_names(*self.calls[name][:2]))
         inputs: dict[Node, Variable] = {}
         outputs = dict(_results(name, trace))
+        if isinstance(model := self.calls[name].function, LoadedModule):
+            names = iter([port.name for port in model.inputs])
+            for variable, port in zip(outputs, model.outputs):
+                variable.name = port.name
         fixed = []
         for position, leaf in enumerate(arguments.leaves):
             own = next(names)

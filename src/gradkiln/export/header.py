@@ -118,6 +118,16 @@ def _weights(library: Library) -> list[str]:
     ]
 
 
+def _section(upper: str) -> list[str]:
+    return [
+        *comment('It stands before each constant array. Define it as __attribute__((section(".name"))) to move them.'),
+        f"#ifndef {upper}_WEIGHTS_SECTION",
+        f"#define {upper}_WEIGHTS_SECTION",
+        "#endif",
+        "",
+    ]
+
+
 def _function(library: Library, entry: Entry, macros: set[str]) -> list[str]:
     function = entry.function
     rows, sizes = [], []
@@ -194,6 +204,7 @@ def header_text(library: Library, title: str) -> str:
         f"#define {upper}_ALIGNED",
         "#endif",
         "",
+        *([] if library.separate_weights else _section(upper)),
         *comment("Scratch memory for any one call. It needs no initialising and keeps nothing between calls."),
         f"#define {upper}_WORKSPACE_BYTES {library.workspace_bytes}",
         f"#define {upper}_WORKSPACE_ALIGNMENT {WORD}",

@@ -21,11 +21,6 @@ from gradkiln.export.weights import MAGIC, WEIGHTS_VERSION, sample_step
 _FOREIGN_CALL = re.compile(r"\b(?!gk_|GK_|__|(?:for|if|return|sizeof|_Generic)\b)([A-Za-z_]\w*)\s*\(")
 
 
-def _constant(library: Library, holder: object) -> str:
-    number = library.constant_of[holder]
-    return f"(weights->bytes + {library.offsets[number]})" if library.separate_weights else f"gk_constant{number}"
-
-
 def _checks(library: Library, structures: dict[str, str], arrays: Sequence[tuple[Variable, str, str]]) -> list[str]:
     """Each of the `arrays` comes with its name and its bytes."""
     rows = []
@@ -74,7 +69,7 @@ def _wrapper(library: Library, entry: Entry, compiled: Compiled) -> list[str]:
     arrays = [(own, name, true_bytes(entry, own)) for own, name in entry.parameters.items() if not by_value(own)]
     before, after = _copying(library, entry)
     pointers = {slot: _address(library, entry, variable) for slot, variable in enumerate(entry.slots)}
-    pointers |= {table.index[buffer]: _constant(library, buffer) for buffer in table.constants}
+    pointers |= {table.runtime: "weights"} if library.separate_weights else {}
     pointers[table.failure] = f"(workspace->bytes + {WORD * table.size})"
     arena = f"(workspace->bytes + {compiled.arena_start})"
     to_line = f"(0 - (uintptr_t){arena}) % {ALIGNMENT}"
@@ -104,7 +99,7 @@ def _state(library: Library) -> list[str]:
     lines = [*_checks(library, structures | {"state": ""}, []), "memset(state, 0, sizeof *state);"]
     for variable, member in library.members.items():
         if variable in library.constant_of:
-            lines.append(f"memcpy(&state->{member}, {_constant(library, variable)}, sizeof state->{member});")
+            lines.append(f"memcpy(&state->{member}, {library.address(variable, 'weights')}, sizeof state->{member});")
     return [
         f"typedef char gk_state_has_no_gaps[sizeof({prefix}_state) == {prefix.upper()}_STATE_BYTES ? 1 : -1];",
         f"typedef struct {{ char before; {prefix}_state state; }} gk_state_alignment;",
@@ -174,7 +169,10 @@ def implementation_text(library: Library, title: str) -> str:
     ]
     for number, array in enumerate([] if library.separate_weights else library.constants):
         aligned = f"{prefix.upper()}_ALIGNED " * (array.nbytes >= 4 * ALIGNMENT)
-        lines += [*array_definition(f"gk_constant{number}", array, f"{aligned}static const"), ""]
+        lines += [
+            *array_definition(f"gk_constant{number}", array, f"{prefix.upper()}_WEIGHTS_SECTION {aligned}static const"),
+            "",
+        ]
     lines += [
         handwritten("arguments.h", prefix),
         handwritten("subnormals.h", prefix),

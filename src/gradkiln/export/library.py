@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.backends.c.codegen.render import Source, Table, host_calls
+from gradkiln.backends.c.codegen.render import Embedding, Source, Table, host_calls
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import Buffer
 from gradkiln.compiler.lowering.rules import lower
@@ -24,6 +24,7 @@ from gradkiln.core.dtypes import family, is_bool
 from gradkiln.core.memory import ALIGNMENT
 from gradkiln.core.node import Node
 from gradkiln.export.capture import Function, Variable, padded_shape
+from gradkiln.export.layers import caption
 from gradkiln.export.state_layout import WORD, layouts, size_of
 from gradkiln.export.targets import Variant
 from gradkiln.export.text import Names
@@ -42,9 +43,9 @@ def _round_up(size: int, unit: int) -> int:
 class Compiled:
     """A function's program for one variant."""
 
-    def __init__(self, program: Program, source: Source) -> None:
-        self.program, self.table = program, Table(program)
-        self.rendered = source.add(program, hosted=False)
+    def __init__(self, program: Program, source: Source, embedding: Embedding) -> None:
+        self.program, self.table = program, Table(program, hosted=False)
+        self.rendered = source.add(program, embedding=embedding)
 
     @property
     def arena_start(self) -> int:
@@ -127,13 +128,15 @@ class Library:
         self.failures: list[Node] = []
         self.constants: list[np.ndarray] = []
         self.constant_of: dict[object, int] = {}
+        self.offsets = [HEAD_BYTES]  # In the weights file: of each constant, and of their end.
         self._numbers: dict[Hashable, int] = {}
         for function in functions:
             entry = Entry(function, f"{prefix}_{symbols.new(function.name, 'function')}", len(self.failures))
             for program, source in zip(_programs(function, variants), self.sources):
-                entry.compiled.append(Compiled(program, source))
-                for buffer in entry.compiled[-1].table.constants:
-                    buffer.value = self._store(buffer, buffer.value, buffer.origin)
+                for buffer in program.buffers():
+                    if buffer.kind == "constant":
+                        buffer.value = self._store(buffer, buffer.value, buffer.origin)
+                entry.compiled.append(Compiled(program, source, Embedding(self.address, caption)))
             self.entries.append(entry)
             self.failures += entry.compiled[0].program.failures
         self.workspace_bytes = max(entry.workspace_bytes for entry in self.entries)
@@ -144,8 +147,6 @@ class Library:
         for own in self.state:  # Zeros need no room, but in a file they keep the place of what training makes of them.
             if separate_weights or own.value.tobytes().strip(b"\0"):
                 self._store(own, own.value, own if separate_weights else None)
-        sizes = [_round_up(array.nbytes, ALIGNMENT) for array in self.constants]
-        self.offsets = list(itertools.accumulate(sizes, initial=HEAD_BYTES))
         self.weights_bytes = self.offsets[-1] + TAIL_BYTES
 
     @property
@@ -158,7 +159,15 @@ class Library:
         self.constant_of[holder] = number = self._numbers.setdefault(key, len(self._numbers))
         if number == len(self.constants):
             self.constants.append(array)
+            self.offsets.append(self.offsets[-1] + _round_up(array.nbytes, ALIGNMENT))
         return self.constants[number]
+
+    def address(self, holder: object, weights: str) -> str:
+        """A constant in C, given a pointer to the weights file's content."""
+        number = self.constant_of[holder]
+        return (
+            f"((const char *){weights} + {self.offsets[number]})" if self.separate_weights else f"gk_constant{number}"
+        )
 
     @functools.cached_property
     def stamp(self) -> int:

@@ -17,6 +17,7 @@ TARGETS = {
     "wasm": Target(16, 16),
     "scalar": Target(8, 14),
 }
+_PACKED_ARENA = 1500
 
 
 class Variant(NamedTuple):
@@ -61,5 +62,5 @@ def variants_of(target: str, separate_weights: bool) -> list[Variant]:
     variants = [_host() if target == "host" else _VARIANTS[target]]
     while narrower := variants[-1].narrower:
         variants.append(_VARIANTS[narrower])
-    tuning = replace(variants[0].tuning, inputs_are_known=separate_weights)
+    tuning = replace(variants[0].tuning, inputs_are_known=separate_weights, packed_arena=_PACKED_ARENA)
     return [variant._replace(tuning=tuning) for variant in variants]

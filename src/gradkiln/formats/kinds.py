@@ -11,7 +11,7 @@ from gradkiln.formats.storage import PICKLES, is_gzipped, is_safetensors
 
 
 def file_kind(function: str, path: str) -> str:
-    """One of safetensors, kann, idx and onnx, by the first bytes."""
+    """One of safetensors, tflite, kann, idx and onnx, by the first bytes."""
     with open(path, "rb") as file:
         stream: Any = file
         try:
@@ -21,6 +21,8 @@ def file_kind(function: str, path: str) -> str:
             start = stream.read(16)
         except (EOFError, OSError, zlib.error) as error:
             raise ValueError(f"{function}: {path} is a damaged gzip file ({error})") from None
+    if start[4:8] == b"TFL3":
+        return "tflite"
     if is_safetensors(start) or start.startswith(PICKLES):
         return "safetensors"  # Its reader explains why pickles are refused.
     if start.startswith(b"KAN") or may_be_packed(start):
@@ -29,4 +31,6 @@ def file_kind(function: str, path: str) -> str:
         return "idx"
     if start.startswith(b"\x08"):  # Writers put the field `ir_version` first.
         return "onnx"
-    raise ValueError(f"{function}: {path} is not a graph file, safetensors file, KANN or ONNX model, or IDX data")
+    raise ValueError(
+        f"{function}: {path} is not a graph file, safetensors file, KANN, ONNX or TensorFlow Lite model, or IDX data"
+    )

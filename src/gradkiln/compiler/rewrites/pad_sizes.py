@@ -314,6 +314,14 @@ def _matrices(padder: _Padder, node: Node, *inputs: Node) -> Node:
     return reapply(node, tuple(padder.harmless(new, old.shape, 0) for new, old in zip(inputs, node.inputs)))
 
 
+def _images(padder: _Padder, node: Node, *inputs: Node) -> Node:
+    """Only their number may vary. Any bytes in the padding are harmless."""
+    image = node.inputs[0].shape[-1 - len(node.params["slides"]) :]
+    if has_dims(image) or any(has_dims(own.shape) for own in node.inputs[1:]):
+        raise _needs_fixed_sizes(node)
+    return reapply(node, inputs)
+
+
 def _check(padder: _Padder, node: Node, condition: Node) -> Node:
     return reapply(node, (padder.harmless(condition, node.inputs[0].shape, True),))
 
@@ -374,6 +382,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("windows", "overlap_add"), _windows),
     **dict.fromkeys(("switch", "call"), _branch),
     **dict.fromkeys(("cholesky", "lu", "solve_triangular", *_ON_THE_HOST), _matrices),
+    **dict.fromkeys(("packed_convolution", "packed_depthwise", "integer_pool"), _images),
     "size": lambda padder, node: padder.true(node.params["size"]),
     "reshape": _reshape,
     "slice": _slice,

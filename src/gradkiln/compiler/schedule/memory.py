@@ -8,6 +8,7 @@ import itertools
 
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import Buffer, Loop, Parallel, Statement, buffers_of, walk
+from gradkiln.compiler.schedule.packing import pack_tightly
 from gradkiln.compiler.target import Target
 from gradkiln.core.memory import ALIGNMENT
 
@@ -63,7 +64,7 @@ def _place(spans: dict[Buffer, list[int]], target: Target) -> int:
         bisect.insort(taken, (offset, offset + size))
         heapq.heappush(deaths, (death, (offset, offset + size)))
         total = max(total, offset + size)
-    return total
+    return pack_tightly(spans, total) if len(spans) <= target.tuning.packed_arena else total
 
 
 def plan_memory(program: Program) -> None:

@@ -105,6 +105,8 @@ def shape(value: Any) -> Shape:
 _axes = sequence(integer(0, 3 * MAXIMUM_RANK), MAXIMUM_RANK)
 _place = sequence(record(size, _number), MAXIMUM_RANK)
 _windows = sequence(record(count, count, count, count), MAXIMUM_RANK)
+_slides = sequence(record(*[count] * 5), MAXIMUM_RANK)
+_word = integer(-(2**31), 2**31 - 1)
 
 
 class Operation(NamedTuple):
@@ -196,6 +198,19 @@ OPERATIONS: dict[str, Operation] = {
     "windows": Operation(1, 1, {"windows": _windows}),
     "overlap_add": Operation(1, 1, {"windows": _windows, "shape": shape}),
     "contract": Operation(2, 2, {"labels": record(_axes, _axes, _axes)}),
+    "integer_convolution": Operation(
+        3,
+        3,
+        {
+            "slides": _slides,
+            "groups": integer(1, MAXIMUM_ELEMENTS),
+            "zero": _word,
+            "scaling": sequence(_word),
+            "output": record(*[_word] * 4),
+            "dtype": dtype,
+        },
+    ),
+    "integer_pool": Operation(1, 1, {"slides": _slides, "is_mean": flag}),
     "sum": Operation(1, 1, {"axes": _axes}),
     **dict.fromkeys(["max", "min"], Operation(1, 1, {"axes": _axes, "first": flag})),
     "checked_index": Operation(1, 1, {"size": size, "wrap": flag, "message": text}),

@@ -71,6 +71,11 @@ class Step:
             self.attributes = {entry.name: attribute_value(entry, reader.folder) for entry in plain}
             self._check(proto)
 
+    @property
+    def layer_name(self) -> str:
+        """What an export calls it."""
+        return self.name if self.kind in self.name else f"{self.name} {self.kind}"
+
     def _check(self, proto: onnx.NodeProto) -> None:
         if self.kind not in OPERATORS and self.kind not in EXPANDED:
             raise UnsupportedError(self.kind)

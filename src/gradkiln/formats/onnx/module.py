@@ -7,39 +7,26 @@ import os
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 
 from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import DType, float32, is_float, is_integer
-from gradkiln.core.node import Node, constant, stop_gradient
+from gradkiln.core.dtypes import DType, float32, is_float
+from gradkiln.core.node import constant, stop_gradient
 from gradkiln.formats.onnx.file import check_text, inlined, read_model, reading
 from gradkiln.formats.onnx.graph import Graph, Reader
 from gradkiln.formats.onnx.operators.table import EXPANDED, OPERATORS
 from gradkiln.formats.onnx.values import UnsupportedError, dtype_of
+from gradkiln.formats.ports import LoadedModule, Port
 from gradkiln.formats.storage import PathLike
 from gradkiln.graph.naming import attach
-from gradkiln.nn.module import Module
-from gradkiln.primitives.control.host import check
-from gradkiln.tensors.operands import Parameter, eagerly, node_of
+from gradkiln.tensors.operands import Parameter, eagerly
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.tensors.writing import assign
 
 _MOST_NODES = 1_000_000
-
-
-class Port(NamedTuple):
-    """An input or output. A size that may vary is its name, or None; so is the whole shape if the file omits it."""
-
-    name: str
-    shape: tuple[int | str | None, ...] | None
-    dtype: DType
-
-    def __str__(self) -> str:
-        sizes = "..." if self.shape is None else ", ".join("?" if size is None else str(size) for size in self.shape)
-        return f"{self.name}: {self.dtype}[{sizes}]"
 
 
 def _port(entry: onnx.ValueInfoProto) -> Port:
@@ -96,11 +83,13 @@ def _roles(graph: Graph) -> tuple[set[str], set[str]]:
     return known - {""}, fixed
 
 
-class OnnxModule(Module):
+class OnnxModule(LoadedModule):
     """An ONNX model. Call it with its inputs by position or by name; several outputs come as a tuple.
 
     `inputs` and `outputs` describe them. Parameters and buffers have the names of the file's initializers.
     """
+
+    _format = "ONNX"
 
     def __init__(self, model: PathLike | onnx.ModelProto, trainable: Collection[str] | None = None) -> None:
         super().__init__()
@@ -145,14 +134,7 @@ class OnnxModule(Module):
         return functools.reduce(getattr, self._weights[name][0], self)  # type: ignore[return-value]
 
     def forward(self, /, *positional: Any, **named: Any) -> Any:
-        names = [port.name for port in self.inputs]
-        if len(positional) > len(names) or named.keys() != set(names[len(positional) :]):
-            raise TypeError(
-                f"ONNX model: got {len(positional)} inputs by position and {sorted(named)} by name; "
-                f"pass each of these once: {'; '.join(map(str, self.inputs))}"
-            )
-        given = dict(zip(names, positional)) | named
-        values = {port.name: _conforming(port, given[port.name]) for port in self.inputs}
+        values = self._given(positional, named)
         values |= {name: cast(read(self._weight(name)), dtype) for name, (_, dtype) in self._weights.items()}
         results = self._graph.run(values, self.training)
         if self.training:
@@ -161,46 +143,9 @@ class OnnxModule(Module):
         outputs = tuple(map(wrap, results[: len(self.outputs)]))
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def example_inputs(self, **sizes: int) -> tuple[np.ndarray, ...]:
-        """Zeros for every input. A size that may vary is 1, unless it is given here under its name in the file."""
-        names = {size for port in self.inputs for size in port.shape or () if isinstance(size, str)}
-        if strangers := sorted(sizes.keys() - names):
-            raise ValueError(f"example_inputs: got sizes for {strangers}, but the model's are named {sorted(names)}")
-        examples = []
-        for port in self.inputs:
-            if port.shape is None:
-                raise ValueError(f"example_inputs: the file gives no shape for {port.name!r}; make that input yourself")
-            shape = [size if isinstance(size, int) else sizes.get(size or "", 1) for size in port.shape]
-            examples.append(np.zeros(shape, port.dtype))
-        return tuple(examples)
-
     def operator_counts(self) -> dict[str, int]:
         """How many nodes of each operator the model has."""
         return dict(sorted(Counter(step.kind for step in self._graph.all_steps()).items()))
-
-    def __repr__(self) -> str:
-        return f"OnnxModule(({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))}))"
-
-
-def _conforming(port: Port, value: Any) -> Node:
-    """An input in the declared type. A wrong size could pass through the model's fixed reshapes unnoticed."""
-    node = node_of(f"ONNX model: input {port.name!r}", value)
-    if is_float(node.dtype) and not is_float(port.dtype):
-        raise TypeError(f"ONNX model: got {node.dtype} for the input {port}; convert it with astype")
-    if port.shape is not None and (
-        node.ndim != len(port.shape)
-        or any(isinstance(wanted, int) and size != wanted for size, wanted in zip(node.shape, port.shape))
-    ):
-        raise ValueError(
-            f"ONNX model: got shape {node.shape} for the input {port}; pass that shape, or export the model again "
-            "with the axes that vary marked as dynamic"
-        )
-    converted = node_of("ONNX model", value, port.dtype)
-    if is_integer(port.dtype) and not np.can_cast(node.dtype, port.dtype):
-        limits, own = np.iinfo(port.dtype), np.iinfo(node.dtype)
-        fits = (node >= max(limits.min, own.min)) & (node <= min(limits.max, own.max))
-        check(fits, f"ONNX model: got values that do not fit the input {port}", ValueError)
-    return converted
 
 
 def load(path: PathLike | onnx.ModelProto, *, trainable: Collection[str] | None = None) -> OnnxModule:

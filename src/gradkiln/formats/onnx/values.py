@@ -14,13 +14,10 @@ from onnx import helper, numpy_helper
 from gradkiln.core import dtypes
 from gradkiln.core.dtypes import DType
 from gradkiln.formats.onnx.external import external_array
+from gradkiln.formats.ports import UnsupportedError as UnsupportedError
 
 TYPE_CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes.ALL}
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
-
-
-class UnsupportedError(NotImplementedError):
-    """A model uses something that cannot be read from ONNX, or written to it."""
 
 
 def dtype_of(code: int) -> DType:

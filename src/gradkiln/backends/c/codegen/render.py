@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from gradkiln.backends.c.codegen.counts import end_lines, limit_lines, variable_lines
 from gradkiln.backends.c.codegen.dots import DotsWriter
@@ -42,6 +42,13 @@ _NUMBER_PARAMETERS = 4
 _STATEMENTS_PER_FUNCTION = 48
 
 
+class Embedding(NamedTuple):
+    """How exported code differs: it has no runtime, names its constants, and says what its statements are."""
+
+    constant: Callable[[Buffer, str], str]  # Also given the pointer that is in the runtime's place in the table.
+    caption: Callable[[Statement], list[str]]
+
+
 class Places:
     """The pointers that a program's function takes: so many `arrays`, and then the four below."""
 
@@ -56,8 +63,8 @@ class Places:
 class Table(Places):
     """The arrays are the program's slots, and then its constants."""
 
-    def __init__(self, program: Program) -> None:
-        self.constants = [buffer for buffer in program.buffers() if buffer.kind == "constant"]
+    def __init__(self, program: Program, *, hosted: bool = True) -> None:
+        self.constants = [buffer for buffer in program.buffers() if buffer.kind == "constant" and hosted]
         self.index = {buffer: position for position, buffer in enumerate(program.slots + self.constants)}
         super().__init__(len(self.index))
 
@@ -77,12 +84,12 @@ class Source:
             self.parts.append("\n".join(braces(f"GK_FUNCTION {result} {name}({parameters or 'void'})", body)) + "\n")
         return self.functions[key]
 
-    def add(self, program: Program, *, hosted: bool = True, timed: bool = False) -> str:
+    def add(self, program: Program, *, embedding: Embedding | None = None, timed: bool = False) -> str:
         """Define `int name(void *const *table)`, which returns 0 or a failure's number, and give its name.
 
-        Unless `hosted`, it uses no runtime: it must have one thread and no host calls, and ignores signals.
+        With an `embedding` it uses no runtime: it must have one thread and no host calls, and ignores signals.
         """
-        return _ProgramWriter(self, program, hosted, timed).entry()
+        return _ProgramWriter(self, program, embedding, timed).entry()
 
     def units(self, count: int) -> list[str]:
         """The same functions as `count` files of about equal size, for compiling side by side."""
@@ -146,9 +153,9 @@ def adapts_threads(program: Program) -> bool:
 
 
 class _ProgramWriter:
-    def __init__(self, source: Source, program: Program, hosted: bool, timed: bool) -> None:
-        self.source, self.program, self.hosted = source, program, hosted
-        self.table = Table(program)
+    def __init__(self, source: Source, program: Program, embedding: Embedding | None, timed: bool) -> None:
+        self.source, self.program, self.embedding, self.hosted = source, program, embedding, embedding is None
+        self.table = Table(program, hosted=self.hosted)
         self.timed = {statement: number for number, statement in enumerate(timed_statements(program))} if timed else {}
         self.host_calls = {call: number for number, call in enumerate(host_calls(program))}
         self.uses = Counter(buffer for statement in walk(program.statements) for buffer in buffers_of(statement))
@@ -186,7 +193,9 @@ class _ProgramWriter:
         kind = TYPES[buffer.dtype]
         if buffer.kind == "temporary":
             kind = kind if self.hosted else f"gk_any_{kind}"  # An export cannot count on -fno-strict-aliasing.
-            return f"(({kind} *)({'own' if buffer.private else 'arena'} + {buffer.offset}))"
+            return f"(({kind} *)(void *)({'own' if buffer.private else 'arena'} + {buffer.offset}))"
+        if buffer.kind == "constant" and self.embedding:
+            return f"(({kind} *)(void *){self.embedding.constant(buffer, f'table[{self.table.runtime}]')})"
         return f"(({kind} *)table[{self.table.index[buffer]}])"
 
     def _position(self, access: Access) -> str:
@@ -210,7 +219,7 @@ class _ProgramWriter:
             if statement in self.timed:
                 clock = f"((int64_t *)table[{self.table.times}])[{self.timed[statement]}]"
                 own = [f"{clock} -= {self.runtime}->clock();", *own, f"{clock} += {self.runtime}->clock();"]
-            lines += own
+            lines += self.embedding.caption(statement) + own if self.embedding else own
             if isinstance(statement, Kernel | Parallel) and statement.fallible:
                 lines.append(self._fail(f"{self.failure}[0]", f"(int){self.failure}[0]"))
         return lines

@@ -1,0 +1,1 @@
+"""TensorFlow Lite files as modules."""

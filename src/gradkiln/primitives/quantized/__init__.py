@@ -1,0 +1,1 @@
+"""Layers on 8-bit integers, and the arithmetic that moves values from one scale to another."""
