@@ -308,6 +308,8 @@ class Reach(Walk):
     def _take_container(self, holder: Any, label: str) -> None:
         if holder is sys.modules:
             return
+        if self.guest is not None and type(holder) in _PLAIN_DICTS:
+            self.has_met_the_guest |= self.guest.owns(next(iter(holder.values()), None))
         if self.has_met_the_guest and type(holder) in _PLAIN_DICTS:
             self._take_entries(holder, label, set())
             self._queue([getattr(holder, "default_factory", None)], label)

@@ -58,7 +58,7 @@ class StandIn(RunTimeValue):
 
 
 def stand_in(inputs: Inputs, value: Any, tensor: Tensor, memory: Memory, formula: Formula | None = None) -> Any:
-    kind = next(base for base in (np.ndarray, np.generic, float) if isinstance(value, base))
+    kind = next(base for base in (np.ndarray, np.generic, float, int) if isinstance(value, base))
     made = object.__new__(StandIn._kinds[kind])
     for name, field in zip(StandIn.__slots__, (formula, inputs, memory, tensor, value)):
         object.__setattr__(made, name, field)
@@ -320,7 +320,7 @@ def binary(function: Callable[[Any, Any], Any], ufunc: np.ufunc, first: Any, sec
         return function(as_tensor(first), as_tensor(second))
     if type(first) is Node or type(second) is Node:
         return NotImplemented
-    if first.__class__ is float and hasattr(type(second), "__torch_dispatch__"):
+    if not isinstance(first, np.ndarray) and hasattr(type(second), "__torch_dispatch__"):
         return NotImplemented
     operands = first, second
     if not all(isinstance(own, float | int | np.generic | np.ndarray | tuple | list) for own in operands):

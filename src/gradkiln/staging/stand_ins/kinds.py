@@ -203,7 +203,7 @@ def _is_a_shape(arguments: tuple[Any, ...]) -> bool:
     return bool(arguments) and all(isinstance(part, int) for part in parts_of(arguments))
 
 
-class _Number(_Common):
+class Number(_Common):
     __slots__ = ()
 
     def __hash__(self) -> int:
@@ -213,11 +213,11 @@ class _Number(_Common):
         return observed(round, self, *digits)
 
 
-class _Float(_Number, stands_for=float):
+class _Float(Number, stands_for=float):
     __slots__ = ()
 
 
-class _Scalar(_Number, stands_for=np.generic):
+class _Scalar(Number, stands_for=np.generic):
     __slots__ = ()
 
     def __index__(self) -> int:
