@@ -270,6 +270,35 @@ class TestInsideAnEagerProgram:
 
         both_ways(program, is_quick=False)
 
+    def test_a_backward_hook_that_stores_a_tensor(self):
+        def program(stage):
+            model, kept, found = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), {}, []
+            model[1].register_full_backward_hook(lambda _, inputs, outputs: kept.update(gradient=inputs[0]))
+            compiled = stage(model)
+            for _ in range(4):
+                compiled(torch.randn(2)).square().sum().backward()
+                found.append(kept["gradient"])
+            return found
+
+        both_ways(program, is_quick=False)
+
+    @pytest.mark.parametrize(
+        "ask",
+        [
+            lambda hidden, loss: (hidden.retain_grad(), loss.backward()),
+            lambda hidden, loss: (hidden.register_hook(lambda gradient: None), loss.backward()),
+            lambda hidden, loss: torch.autograd.grad(loss, hidden),
+        ],
+    )
+    def test_the_gradient_of_a_result_that_another_comes_from_is_refused(self, ask):
+        weight = torch.ones(2, requires_grad=True)
+        compiled = gk.jit(lambda x: (hidden := weight * x, hidden.square().sum()))
+        hidden, loss = compiled(torch.ones(2))
+        with pytest.raises(NotImplementedError, match="other results of the same compiled call"):
+            ask(hidden, loss + hidden.sum())
+        hidden, loss = compiled(torch.ones(2))
+        assert torch.autograd.grad(loss + hidden.sum(), weight)[0].tolist() == [3, 3]
+
     def test_what_cannot_be_right_raises(self):
         compiled = gk.jit(nn.Sequential(nn.Linear(2, 2), nn.Tanh()))
         x = torch.ones(2, requires_grad=True)

@@ -16,24 +16,25 @@ from gradkiln.core.node import Node
 from gradkiln.pytorch import files, private
 from gradkiln.pytorch.arrays import array_of as _array_of
 from gradkiln.pytorch.arrays import geometry_of, is_dense
+from gradkiln.pytorch.assignments import Assignments
 from gradkiln.pytorch.derivative import Recording
 from gradkiln.pytorch.draws import Seeding, Streams
 from gradkiln.pytorch.interception import Interception, graph_behind
 from gradkiln.pytorch.ledger import Ledger, can_be_an_input
 from gradkiln.pytorch.link import TorchLink
 from gradkiln.pytorch.linking import Linking
-from gradkiln.pytorch.optimizers import branchless_extremes
 from gradkiln.pytorch.outside import Path, overlap_in_a_write
 from gradkiln.pytorch.private import is_being_transformed
 from gradkiln.pytorch.recorder import Recorder
-from gradkiln.pytorch.results import INERT, can_be_remade, leaves_of
+from gradkiln.pytorch.results import INERT, can_be_remade, is_bare, leaves_of
+from gradkiln.pytorch.values.optimizers import branchless_extremes
+from gradkiln.pytorch.values.replacements import replacements
 from gradkiln.staging.guests import Guest, Link
 from gradkiln.staging.habits import Unrepeatable
 from gradkiln.staging.python.authors import guest_packages
 from gradkiln.staging.python.entries import Entries
-from gradkiln.staging.python.places import Field, Item, Place
+from gradkiln.staging.python.places import Item, Place
 from gradkiln.staging.python.watcher import CannotUndo
-from gradkiln.staging.stand_ins.base import is_stand_in
 from gradkiln.staging.templates import Outputs
 from gradkiln.tensors.tensor import Tensor, wrap
 
@@ -71,7 +72,7 @@ class Session(Guest):
         self.interception = Interception(Recorder(self.ledger, self.streams))
         self.streams.of(None)
         self._settings = private.settings_test()
-        self._assignments: list[tuple[Place, Any]] = []
+        self._assignments = Assignments(self.watcher, is_for_a_file=tracer.habits is None)
         self._claimed: dict[int, Any] = {}
         self._live: list[torch.Tensor] = []
         self._nodes: dict[int, Node] = {}
@@ -92,7 +93,7 @@ class Session(Guest):
             stack.enter_context(self.interception.recorder.mode)
             stack.enter_context(self.interception.mode)
             stack.enter_context(branchless_extremes())
-            stack.enter_context(self._sharing_arrays())
+            stack.enter_context(replacements(self.interception.incoming))
             if self.tracer.habits is None:
                 stack.enter_context(private.as_an_export())
             try:
@@ -101,21 +102,13 @@ class Session(Guest):
                 if self.tracer.trace.sizes is not None:
                     raise
                 raise Unrepeatable("uses a file, an iterator or an object written in C", "do that outside") from None
-
-    @contextlib.contextmanager
-    def _sharing_arrays(self) -> Iterator[None]:
-        """`torch.from_numpy` asks nothing of its argument, and would refuse a stand-in."""
-        before = torch.from_numpy
-        if self.watcher.has_stand_ins and before is from_array:
-            torch.from_numpy = lambda array: (
-                self.interception.from_numpy(array) if is_stand_in(array) else before(array)
-            )
-        try:
-            yield
-        finally:
-            torch.from_numpy = before
-            if (place := self.watcher.reach.places.get((Item, (id(vars(torch)), "from_numpy")))) is not None:
-                place.value = before
+            except RuntimeError as error:
+                if not str(error).startswith("not a storage"):
+                    raise
+                # These constructors hear of no mode. After a TypeError, `jit` gives the function real values.
+                raise TypeError(
+                    "jit: torch.Tensor() and its relatives cannot take a run-time value; use torch.as_tensor"
+                ) from None
 
     def enter(self, position: int, leaf: Any, tensor: Tensor) -> Any:
         with private.unrecorded():
@@ -176,13 +169,8 @@ class Session(Guest):
         finally:
             self.watcher.forbids_effects = False
         now = [len(stream.numbers) for stream in self.streams.all.values()], len(self.tracer.branches.guards)
-        if now != drawn or self.watcher.silently(self._has_changes):
+        if now != drawn or not self.watcher.silently(self._assignments.are_all):
             raise Unrepeatable("has a backward pass that draws, branches or changes Python's state", _IN_A_STEP)
-
-    def _has_changes(self) -> bool:
-        reach, replayed = self.watcher.reach, self.watcher.replayed
-        places = [place for place in reach.places.values() if place not in replayed and place not in reach.lifted]
-        return any(place.has_changed() for place in places)
 
     def _settle(self, result: Any) -> None:
         reach = self.watcher.reach
@@ -193,53 +181,35 @@ class Session(Guest):
                 reach.visit(hooks, "a global hook")
             for home, name in private.global_switches():
                 reach.add(Item(home, name, name))
-            self._find_assignments()
+            # PyTorch's layers look these up on each call, and libraries put their own in.
+            reach.guard(Entries(vars(torch.nn.functional), "torch.nn.functional", set()))
+            self._assignments.find()
             self._note_changes()
-            values = [result, *[value for _, value in self._assignments]]
-            tensors = {id(own): own for own in leaves_of(values, reach.seen) if isinstance(own, torch.Tensor)}
-            tensors = {
-                key: own
-                for key, own in tensors.items()
-                if own.requires_grad and key not in self.ledger.olds and key not in reach.seen
-            }
-            live = [
-                own
-                for own in tensors.values()
-                if own.grad_fn is not None and self.interception.spent.isdisjoint(graph_behind([own]))
-            ]
-            if any(own.grad_fn is None and (live or own.grad is not None) for own in tensors.values()):
-                self.ledger.note("gives back a new tensor that gathers a gradient", "make that tensor outside")
-            if (
-                self.tracer.habits is not None
-                and not self.watcher.effects
-                and reach.is_complete
-                and not self._has_changes()
-            ):
-                self._live, self._nodes = live, {id(own): self.ledger.node_of(own) for own in live}
-
-    def _find_assignments(self) -> None:
-        """The changes to Python's state that each call can repeat: new tensors in the places of old, and flags."""
-        reach = self.watcher.reach
-
-        def is_repeatable(place: Place) -> bool:
-            value = place.read()
-            if type(place.value) is bool is type(value):  # A file has no guards, which a flag of any other kind needs.
-                return self.tracer.habits is not None or place.key == "training"
-            is_an_input = place in reach.lifted and reach.lifted[place] is place.value
-            parts = value if type(value) is tuple else [value]
-            return (
-                is_an_input
-                and type(value) in (type(place.value), private.Wrapper)
-                and all(isinstance(own, torch.Tensor) for own in parts)
+            values = [result, *[value for _, value in self._assignments.values]]
+            found = {id(own): own for own in leaves_of(values, reach.seen) if isinstance(own, torch.Tensor)}
+            self._settle_results(
+                [own for key, own in found.items() if key not in self.ledger.olds and key not in reach.seen]
             )
 
-        for place in list(reach.places.values()):
-            is_whole = type(place) is Entries
-            if (is_whole or type(place) in (Item, Field)) and place.has_changed():
-                changes = place.changes() if is_whole else [place]  # type: ignore[attr-defined]
-                if changes is not None and all(map(is_repeatable, changes)):
-                    self.watcher.replayed.add(place)
-                    self._assignments += [(own, own.read()) for own in changes]
+    def _settle_results(self, new: list[torch.Tensor]) -> None:
+        """Of the new tensors that outlive the call, find those that the caller may differentiate."""
+        ledger, is_for_a_file = self.ledger, self.tracer.habits is None
+        tracked = [own for own in new if own.requires_grad]
+        spent = self.interception.spent
+        live = [own for own in tracked if own.grad_fn is not None and spent.isdisjoint(graph_behind([own]))]
+        if any(own.grad_fn is None and (live or own.grad is not None) for own in tracked):
+            ledger.note("gives back a new tensor that gathers a gradient", "make that tensor outside")
+        if is_for_a_file:
+            return
+        sources = [ledger.touch(own, may_be_a_copy=True).source for own in new]
+        if any(source is not None and source[0].outside is not None for source in sources):
+            raise Unrepeatable("gives back what it took from a tensor by indexing it with another", "clone() that")
+        if any(own.retains_grad for own in tracked):
+            ledger.note("gives back a tensor that retains its gradient", "return what autograd.grad gives")
+        if not all(map(is_bare, new)):
+            ledger.note("gives back a tensor with a class or attributes of its own", "return a plain tensor")
+        if not self.watcher.effects and self.watcher.reach.is_complete and self._assignments.are_all():
+            self._live, self._nodes = live, {id(own): ledger.node_of(own) for own in live}
 
     def _note_changes(self) -> None:
         ledger, seen = self.ledger, self.watcher.reach.seen
@@ -260,6 +230,10 @@ class Session(Guest):
                 )
             ):
                 ledger.note("leaves a .grad that has a graph, or that is another tensor too", "use autograd.grad")
+            if old.path is not None and not is_bare(old.given) and self.tracer.habits is not None:
+                if old.leaf is not None:
+                    raise Unrepeatable("gives a tensor an attribute", "do that outside")
+                ledger.note("gives a tensor an attribute")
             if old.leaf is not None and (
                 id(old.tensor) in seen or (old.grad_fn is not None and old.leaf.grad is not None)
             ):
@@ -270,6 +244,8 @@ class Session(Guest):
         }
         if any(memory not in known and memory.outside.path is None for memory in ledger.outer_memories):
             ledger.note("uses a tensor that no variable or attribute leads to", "pass that tensor in")
+        if self.tracer.habits is not None and any(issubclass(type(own), private.SCRIPT_TYPES) for own in seen.values()):
+            ledger.note("uses a TorchScript module", "use the module that it was made from")
         if overlap_in_a_write(ledger.outer_memories):
             ledger.note("changes memory that it also reaches in another way", "pass a copy")
         if not all(stream.is_repeatable() for stream in self.streams.all.values()):
@@ -296,12 +272,14 @@ class Session(Guest):
                 raise Unrepeatable(*(trace.effects[0][::2] if trace.effects else ("is large", "pass it less")))
             for node, array in ledger.crossings:
                 node.value = array
+            self._assignments.let_stand()
             return None
         if not ledger.olds and not ledger.has_recorded and not self.watcher.reach.has_met_the_guest:
             return None
         with private.unrecorded():
             linking = Linking(ledger, outputs, link := TorchLink(self._settings), self._nodes)
-            linking.add_results(self._claimed, self._assignments)
+            linking.add_results(self._claimed, self._assignments.values)
+            self._assignments.keep_inputs()
             if self._recording is not None and self._recording.sources:
                 linking.add_derivative(self._recording, self._live)
             linking.add_writes()
@@ -325,8 +303,7 @@ class Session(Guest):
         with private.unrecorded():
             self.ledger.undo()
             self.streams.rewind()
-        for place, _ in self._assignments:
-            place.write(place.value)
+        self._assignments.undo()
 
     def close(self) -> None:
         with private.unrecorded():
@@ -335,10 +312,11 @@ class Session(Guest):
             for memory in self.ledger.outer_memories:
                 memory.outside = None
             vars(self.ledger).clear()
-            self._assignments = []
         # All of these hold the tracer, and circles would keep models alive.
-        for part in (self.interception.recorder, self.interception):
+        interception = self.interception
+        for part in (interception.recorder, interception.incoming, interception.outgoing, interception):
             vars(part).clear()
+        self._assignments.close(keeps_values=not self._is_rewound)
         for name in ("tracer", "watcher"):
             vars(self).pop(name), vars(self.ledger).pop(name, None)
         self._claimed, self._live, self._recording = {}, [], None

@@ -7,11 +7,13 @@ first needed, and computes again what it needs of the forward pass.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import unserializable_hook
 
 from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body, reapply, rewrite, trace_body
@@ -20,12 +22,18 @@ from gradkiln.core.node import Node, placeholder
 from gradkiln.core.traversal import dependents
 from gradkiln.primitives.control.calls import Engine, Runner
 from gradkiln.pytorch import private
+from gradkiln.pytorch.interception import graph_behind
 from gradkiln.pytorch.ledger import Ledger
 from gradkiln.pytorch.outside import Old
 from gradkiln.pytorch.sizes import real_of
 from gradkiln.staging.python.watcher import watch
 from gradkiln.staging.sized_runners import Runners
 from gradkiln.staging.sizes import Sizes
+
+_INNER_GRADIENT = (
+    "jit: the gradient of a result is asked for, and other results of the same compiled call were computed from it. "
+    "Compile the parts before and after it apart, or call autograd.grad inside the compiled function"
+)
 
 
 @contextlib.contextmanager
@@ -43,13 +51,19 @@ def _without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 
 class Recording:
-    """`body` goes from the `cotangents` and the trace's inputs to the gradients of the `sources`."""
+    """`body` goes from the `cotangents` and the trace's inputs to the gradients of the `sources`.
+
+    `followers` has, for each result that others are computed from, the positions of those.
+    """
 
     def __init__(self, ledger: Ledger, results: list[torch.Tensor]) -> None:
         with private.unrecorded():
             olds = [old for old in dict.fromkeys(ledger.olds.values()) if old.requires_grad and old.is_used]
             ends = [old.tensor if old.leaf is None else old.leaf for old in olds]
             self.cotangents = [placeholder(*ledger.node_of(own).type) for own in results]
+            behind = [graph_behind([own]) - {own.grad_fn} for own in results] if len(results) > 1 else []
+            later = [[at for at, nodes in enumerate(behind) if own.grad_fn in nodes] for own in results]
+            self.followers = {at: positions for at, positions in enumerate(later) if positions}
         effects: list[Node] = []
         with setting(effects=effects):
             with private.unrecorded():
@@ -77,7 +91,8 @@ def _with_zeros(body: Body, absent: Sequence[bool]) -> Body:
 class Derivative:
     """Each of `inputs` is the index of a result that keeps it, or the array of state that the call only reads."""
 
-    def __init__(self, body: Body, inputs: list[Any], sizes: Sizes | None) -> None:
+    def __init__(self, body: Body, inputs: list[Any], sizes: Sizes | None, followers: dict[int, list[int]]) -> None:
+        self.followers = followers
         self._body, self._inputs, self._sizes = body, inputs, sizes
         self._runner: Any = None
         reached = [dependents(body.nodes, [node]) for node in body.inputs[len(inputs) :]]
@@ -96,6 +111,33 @@ class Derivative:
         found = runner.derive(_with_zeros, absent)([*arrays, *cotangents])
         is_reached = [any(own and not flag for own, flag in zip(row, absent)) for row in self._reaches]
         return [torch.from_numpy(array) if flag else None for array, flag in zip(found, is_reached)]
+
+
+class _InnerResult:
+    """A result that others were computed from. Their share of its gradient never leaves compiled code."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        sources = [node for node, _ in tensor.grad_fn.next_functions if node is not None]
+
+        @unserializable_hook
+        def refuse_to_end_here(gradient: Any) -> None:
+            if not any(map(private.will_run, sources)):  # As in `autograd.grad(loss, tensor)`.
+                raise NotImplementedError(_INNER_GRADIENT)
+
+        tensor.register_hook(refuse_to_end_here)
+        self._tensor, self._hooks = weakref.ref(tensor), private.hooks_of(tensor)[0]
+
+    def is_observed(self) -> bool:
+        tensor = self._tensor()
+        return len(self._hooks) > 1 or (tensor is not None and tensor.retains_grad)
+
+
+def with_graph(parts: Any, results: list[torch.Tensor], state: list[torch.Tensor], sources: Any) -> Any:
+    """The results, as PyTorch's functions of the sources. `parts` starts with the `Derivative`."""
+    with torch.enable_grad():
+        made = CompiledCall.apply(parts, results, state, *sources)
+    made[0].grad_fn.inner_results = [(_InnerResult(made[at]), later) for at, later in parts[0].followers.items()]
+    return made
 
 
 class CompiledCall(torch.autograd.Function):
@@ -117,6 +159,9 @@ class CompiledCall(torch.autograd.Function):
             )
         _ = ctx.saved_tensors
         derivative, engine, arrays, sizes = ctx.parts
+        for inner, followers in ctx.inner_results:
+            if inner.is_observed() and any(cotangents[at] is not None for at in followers):
+                raise NotImplementedError(_INNER_GRADIENT)
         given = [
             np.zeros(*blank) if own is None else own.numpy(force=True) for own, blank in zip(cotangents, ctx.blanks)
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -47,6 +48,11 @@ class Ledger:
         self.handles: list[Any] = []  # Of our hooks on the caller's graph.
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()  # By storage.
         self._new: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def aside(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Do our own work, which neither the trace nor the watcher must hear of."""
+        with private.unrecorded():
+            return self.watcher.unwatched(function, *arguments)
 
     def refuse(self, message: str) -> NoReturn:
         error = NotImplementedError(f"jit: {message}")

@@ -12,7 +12,7 @@ import torch
 
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import memory_order, span_of
-from gradkiln.pytorch.derivative import CompiledCall, Derivative
+from gradkiln.pytorch.derivative import Derivative, with_graph
 from gradkiln.pytorch.draws import Seeding
 from gradkiln.pytorch.gradients import UNHELD, Cell
 from gradkiln.pytorch.outside import Path
@@ -241,12 +241,9 @@ class TorchLink(Link):
         for index in self.leaves:
             results[index].requires_grad_()
         if self.derivative is not None:
-            parts, chosen = (
-                (self.derivative, self.engine, arrays, call.sizes),
-                [results[own] for own in self.differentiable],
-            )
-            with torch.enable_grad():
-                made = CompiledCall.apply(parts, chosen, self.saved, *map(found, self.sources))
+            chosen = [results[own] for own in self.differentiable]
+            parts = self.derivative, self.engine, arrays, call.sizes
+            made = with_graph(parts, chosen, self.saved, map(found, self.sources))
             for index, tensor in zip(self.differentiable, made):
                 results[index] = tensor
         for path, make in self.input_gradients:

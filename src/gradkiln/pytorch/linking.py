@@ -62,7 +62,7 @@ class Linking:
         self.olds = list(dict.fromkeys(ledger.olds.values()))
         self.is_for_a_file = self.tracer.habits is None
         self.needs_inputs = False
-        self.makers = Makers(self.seen, self._tensor_maker)
+        self.makers = Makers(self.seen, outputs, self._tensor_maker)
         self._replaced = {old.memory: old for old in self.olds if old.has_moved()}
         self._indices: dict[Any, int] = {}
         self._uses: collections.Counter[Memory] = collections.Counter()
@@ -130,7 +130,7 @@ class Linking:
         self._uses.update(
             self.ledger.touch(own, may_be_a_copy=True) for key, own in tensors.items() if key not in self.live
         )
-        for template in self.outputs.templates:
+        for template in list(self.outputs.templates):
             for position, leaf in enumerate(template.leaves):
                 if id(leaf) in claimed or (
                     isinstance(leaf, torch.Tensor) and (self.is_for_a_file or id(leaf) in self.ledger.olds)
@@ -158,7 +158,7 @@ class Linking:
         ]
         self.outputs.arrays.update(own for own in kept if type(own) is int)
         body = Body([*needed, *recording.cotangents], recording.body.outputs, recording.body.effects)
-        link.derivative = Derivative(body, kept, self.tracer.trace.sizes)
+        link.derivative = Derivative(body, kept, self.tracer.trace.sizes, recording.followers)
         link.differentiable, link.sources = list(map(self._own_result, results)), list(map(_way, recording.sources))
         memories = {unchanged[node] for node in needed if node in unchanged}
         link.saved = [old.tensor for old in self.olds if old.memory in memories and old.version is not None]

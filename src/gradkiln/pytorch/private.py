@@ -20,10 +20,13 @@ _guards = torch._C._dynamo.guards
 
 dict_version = _guards.dict_version
 increment_versions = torch._C._increment_version
-version_of = operator.attrgetter("_version")
+VERSION = "_version"
+version_of = operator.attrgetter(VERSION)
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 hooks_of = operator.attrgetter(*HOOKS)
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, type(torch.ops))
+SCRIPT_TYPES = (torch._C.ScriptModule, torch._C.ScriptMethod, torch._C.ScriptObject)
+"""TorchScript keeps the attributes of these in C++, where no guard sees them."""
 OPTIMIZERS_WITH_EXTREMES = ("torch.optim._adafactor", "torch.optim.asgd")
 """These take Python's `max` and `min` of numbers that come from tensors."""
 
@@ -137,6 +140,14 @@ def global_hooks() -> list[dict[Any, Any]]:
 
 def global_switches() -> list[tuple[dict[str, Any], str]]:
     return [(vars(torch.nn.utils.parametrize), "_cache_enabled"), (vars(torch.nn.utils.parametrize), "_cache")]
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running needs this node of its graph."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It is a leaf whose gradient `autograd.grad` gives.
+        return True
 
 
 def holders(tensor: torch.Tensor) -> tuple[int, int]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import functools
+import types
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradkiln.core import dim
-from gradkiln.pytorch.sizes import size_of
+from gradkiln.pytorch.sizes import Sized, size_of
 from gradkiln.staging.python.authors import Author, author_of_class
 from gradkiln.staging.python.places import is_built_in
-from gradkiln.staging.templates import Call, Maker, is_immutable
+from gradkiln.staging.stand_ins.base import is_stand_in
+from gradkiln.staging.templates import Call, Maker, Outputs, is_immutable
 
 INERT = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple)
@@ -50,23 +53,38 @@ def leaves_of(value: Any, old: Container[int], around: tuple[int, ...] = ()) -> 
             yield from leaves_of(part, old, (*around, id(value)))
 
 
+def is_bare(tensor: torch.Tensor) -> bool:
+    """Whether it is nothing but its elements, as the results of compiled code are."""
+    if type(tensor) is Sized:
+        return vars(tensor).keys() <= Sized.__annotations__.keys()
+    return type(tensor) is torch.Tensor and not vars(tensor)
+
+
+def _is_a_number(value: Any) -> bool:
+    """Whether it stands for one that differs from call to call."""
+    return is_stand_in(value) and isinstance(value, int | float | np.generic)
+
+
 def can_be_remade(value: Any, old: Container[int]) -> bool:
+    kinds = (torch.Tensor, torch.SymInt, types.NoneType, *INERT)
+    leaves = leaves_of(value, old)
     return all(
-        isinstance(leaf, (torch.Tensor, torch.SymInt, *INERT)) or leaf is None or id(leaf) in old or is_immutable(leaf)
-        for leaf in leaves_of(value, old)
+        isinstance(leaf, kinds) or id(leaf) in old or _is_a_number(leaf) or is_immutable(leaf) for leaf in leaves
     )
 
 
 class Makers:
     """For values that `can_be_remade`. What is reached twice is made once for each call."""
 
-    def __init__(self, old: Container[int], for_tensor: Callable[[torch.Tensor], Maker]) -> None:
-        self._old, self._for_tensor = old, for_tensor
+    def __init__(self, old: Container[int], outputs: Outputs, for_tensor: Callable[[torch.Tensor], Maker]) -> None:
+        self._old, self._outputs, self._for_tensor = old, outputs, for_tensor
         self.objects: dict[int, Maker] = {}
 
     def of(self, value: Any) -> Maker:
         if isinstance(value, torch.Tensor):
             return self._for_tensor(value)
+        if _is_a_number(value):
+            return self._outputs.template(value).fill
         if isinstance(value, torch.SymInt):
             return lambda call: dim.bind(size_of(value), call.sizes)
         if (id(value) in self._old and not isinstance(value, tuple)) or (base := _base_of(value)) is None:

@@ -28,11 +28,7 @@ class Counters:
         self._by_value: dict[float, Any] = {}
 
     def shared(self, own: Any) -> Any:
-        frame: Any = sys._getframe(1)
-        while frame.f_globals["__name__"].startswith("gradkiln."):
-            frame = frame.f_back
-        is_a_count = frame.f_globals["__name__"] == "torch.optim.optimizer" and own._value.is_integer()
-        first = self._by_value.setdefault(own._value, own) if is_a_count else own
+        first = self._by_value.setdefault(own._value, own)
         if first is not own:
             message = "the parameters' counts of steps must stay as far apart as they were"
             self._tracer.branches.assume(equal(own.node(), first.node()), message)
