@@ -1,6 +1,7 @@
 """Training steps written for PyTorch give PyTorch's results, and leave its objects as it would."""
 
 import copy
+import gc
 import io
 
 import numpy as np
@@ -374,7 +375,11 @@ def test_an_update_by_hand():
             step(*labelled(0), 0.1 / (number + 1))
         return weight, before
 
-    both_ways(program, traces=4)
+    gc.disable()  # What a trace leaves behind must not count as holding the weight.
+    try:
+        both_ways(program, traces=4)
+    finally:
+        gc.enable()
 
 
 class TestRandomNumbers:

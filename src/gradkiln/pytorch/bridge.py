@@ -289,6 +289,7 @@ class Session(Guest):
             linking.add_tests(ran_backward=self.interception.ran_backward)
             link.seedings = [Seeding(stream) for stream in self.streams.all.values() if stream.numbers]
             link.complete(needs_inputs=linking.needs_inputs or bool(linking.makers.objects))
+            del linking.makers  # A circle would hold the tensors, and guards count their holders.
             if is_for_a_file:
                 files.complete(link.notes, ledger)
         self.undo()
