@@ -219,26 +219,13 @@ class _Hole:
     """The place of a tensor."""
 
 
-def _squared_vectors(results, *axes):
-    """Each vector's sign is free, and so are those that only complete a basis."""
-    count = results[1].shape[-1]
-    return [
-        own if axis is None or not own.numel() else own.narrow(axis, 0, count) ** 2 for own, axis in zip(results, axes)
-    ]
-
-
 def _values_alone(results):
     """Which of equal elements is named is not specified."""
     return results[0]
 
 
-UNIQUE_PARTS = {
-    "linalg.eigh": lambda results: (results[0], results[1] ** 2),
-    "linalg.svd": lambda results: _squared_vectors(results, -1, None, -2),
-    "svd": lambda results: _squared_vectors(results, -1, None, -1),
-}
-"""What to compare of results that are not unique."""
 UNIQUE_PARTS_OF_INTEGERS = dict.fromkeys(["topk", "kthvalue", "mode", "sort"], _values_alone)
+"""What to compare of results that are not unique."""
 
 
 _CHANGE_SHAPES = ("as_strided", "resize_", "resize_as_", "squeeze", "t", "transpose", "unsqueeze")
@@ -274,7 +261,7 @@ def is_deterministic(name):
 def _forms(operator, dtype, number, first, second):
     """The cases of one sample: with its gradients, in place, and with `out=`."""
     calls, filled = _template(*[(own.input, own.args, own.kwargs) for own in (first, second)])
-    unique = UNIQUE_PARTS if dtype.is_floating_point else UNIQUE_PARTS_OF_INTEGERS
+    unique = {} if dtype.is_floating_point else UNIQUE_PARTS_OF_INTEGERS
     part, pure, in_place = unique.get(operator.name, lambda results: results), operator.op, operator.inplace_variant
 
     def call(function, tensors, **more):

@@ -1,11 +1,16 @@
-"""Large triangular solves and Cholesky factors, as products between small blocks."""
+"""Large triangular solves and Cholesky factors, as products between small blocks, and LU in panels."""
 
 import numpy as np
 import pytest
+from export_support import SANITIZED, STRICT, flags_for, run, run_self_test
 from schedules import program_of, statements
 
 import gradkiln as gk
-from gradkiln.compiler.ir.statements import Call
+from gradkiln.compiler.ir.statements import Call, Parallel
+from gradkiln.compiler.rewrites import blocked_linalg
+from gradkiln.primitives.linalg.panels import lu_by_panels
+from gradkiln.primitives.linalg.systems import lu
+from gradkiln.tensors.tensor import read, wrap
 
 RANDOM = np.random.default_rng(0)
 SMALL_BLOCKS = {"triangle_block": 8, "triangle_work": 0}
@@ -63,7 +68,54 @@ def test_inverses_on_both_sides_of_where_blocking_starts(size):
     np.testing.assert_allclose(gk.jit(gk.linalg.inv)(matrix), np.linalg.inv(matrix), atol=1e-12)
 
 
+def factored(a):
+    return list(map(wrap, lu(read(gk.asarray(a)))))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((64, 64), np.float32), ((1, 101, 101), float), ((333, 333), float)])
+def test_panels_give_the_factors_of_plain_elimination(small_blocks, shape, dtype):
+    function, a = gk.jit(factored), RANDOM.normal(size=shape).astype(dtype)
+    for matrix in a, a * (np.arange(shape[-1]) % 31 > 0):
+        for found, expected in zip(function(matrix), factored(matrix), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e4 * np.finfo(dtype).eps)
+    a = np.zeros(shape, dtype)
+    a[..., 40, 35] = np.nan
+    factors, order, _ = function(a)
+    assert np.isnan(np.linalg.diagonal(factors.numpy())).any() and sorted(order.numpy().flat) == [*range(shape[-1])]
+
+
+def test_panels_without_their_routines():
+    a = RANDOM.normal(size=(70, 70))
+    for found, expected in zip(lu_by_panels(read(gk.asarray(a))), factored(a), strict=True):
+        np.testing.assert_allclose(found.value, expected, atol=1e-12)
+
+
+def test_threads_change_no_bit_of_a_large_solve(threads):
+    a, b, results = RANDOM.normal(size=(515, 515)), RANDOM.normal(size=515), []
+    for count in (1, 3):
+        threads(count)
+        results.append(gk.jit(gk.linalg.solve)(a, b).numpy())
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(a @ results[0], b, atol=1e-14 * len(a) * abs(results[0]).max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["-DGK_NO_VECTORS"]])
+def test_panels_stay_within_their_arrays(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocked_linalg, "_LU_BLOCKS", 1)
+    a = positive_definite(size=77)
+    export = gk.export_c(lambda a: gk.linalg.solve(a, a[0] + 1), a, path=tmp_path, self_test=True)
+    assert "lu_strips" in export.files[0].read_text()
+    run("c++", *STRICT[1:], *flags, "-x", "c++", "-fsyntax-only", export.files[0])
+    run_self_test(export, "gcc", [*SANITIZED, *flags, *flags_for("host")])
+
+
 class TestSchedule:
+    def test_threads_share_the_strips_of_a_large_lu(self):
+        program = program_of(gk.linalg.slogdet, np.empty((600, 600)), threads=4)
+        shared = [call for region in statements(program, Parallel) for call in statements(program, Call, region)]
+        assert "lu_strips" in {call.routine.name for call in shared}
+
     @pytest.mark.parametrize("size", [17, 32, 37])
     def test_a_solve_has_a_routine_for_each_block(self, size):
         operands = np.empty((3, size, size)), np.empty((3, size, 19))

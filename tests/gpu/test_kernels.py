@@ -8,6 +8,7 @@ import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn, optim
 from gradkiln.backends.cuda import executable, nvrtc, plan, products
+from gradkiln.compiler.rewrites import blocked_linalg
 
 
 def normal(*shape, dtype=np.float64):
@@ -139,6 +140,11 @@ def test_host_calls():
         return [gk.linalg.eigvalsh(x @ x.T), gk.linalg.solve(x, x + 1)]
 
     agree(function, normal(5, 5), tolerance=1e-9)
+
+
+def test_an_lu_in_panels(monkeypatch):
+    monkeypatch.setattr(blocked_linalg, "_LU_BLOCKS", 1)
+    agree(lambda x: [gk.linalg.solve(x, x[0] + 1)], normal(70, 70), tolerance=1e-9)
 
 
 def test_arithmetic_is_as_written():

@@ -123,7 +123,9 @@ def test_every_built_in_operation_is_stored_or_deliberately_not():
     importlib.import_module("gradkiln.distributed")  # It defines some.
     left_out = {name for name in PRIMITIVES.keys() - OPERATIONS.keys() if not name.startswith("user_")}
     on_the_host = {"transfer", "pure_callback", "io_callback", "all_reduce", "sum_shards", "shard_mean"}
-    assert left_out == {"constant", "placeholder", "released", *on_the_host, "packed_convolution", "packed_depthwise"}
+    left_out -= {"pytorch_factors"}  # It is defined only once PyTorch code has been traced.
+    compiler_only = {"formula", "packed_convolution", "packed_depthwise", "to_strips", "lu_panel", "lu_strips"}
+    assert left_out == {"constant", "placeholder", "released", *on_the_host, *compiler_only}
     assert OPERATIONS.keys() <= PRIMITIVES.keys()
 
 

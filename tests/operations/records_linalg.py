@@ -47,8 +47,37 @@ def lstsq_reference(a, b, rcond=None):
 
 
 def symmetrized(function):
-    # Always from the lower triangle, as the signs of LAPACK's eigenvectors depend on which it reads.
     return lambda x, UPLO=None, **keywords: function({None: (x + x.mT) / 2, "L": x, "U": x.mT}[UPLO], **keywords)
+
+
+def leading_signs(vectors):
+    """For each row, that of its first element with at least 0.53 of the largest magnitude."""
+    signs = np.ones(vectors.shape[:-1], vectors.dtype)
+    for index in np.ndindex(signs.shape):
+        signs[index] = next(np.sign(x) for x in vectors[index] if abs(x) >= 0.53 * abs(vectors[index]).max())
+    return signs
+
+
+def with_signs(left, signs, right):
+    left[..., : signs.shape[-1]] *= signs[..., None, :]
+    right[..., : signs.shape[-1], :] *= signs[..., None]
+    return left, right
+
+
+def eigh_reference(a):
+    values, vectors = np.linalg.eigh(a)
+    return values, vectors * leading_signs(vectors.mT)[..., None, :]
+
+
+def qr_reference(a, mode="reduced"):
+    q, r = np.linalg.qr(a, mode)
+    return with_signs(q, np.sign(np.linalg.diagonal(r)), r)
+
+
+def svd_reference(a, full_matrices=True):
+    u, values, vh = np.linalg.svd(a, full_matrices)
+    u, vh = with_signs(u, leading_signs(vh[..., : values.shape[-1], :]), vh)
+    return u, values, vh
 
 
 def record(name, samples, *bad, reference=None, edges=()):
@@ -151,21 +180,23 @@ RECORDS = [
             [*SYMMETRIC, call(uniform(3, 3), UPLO="L"), call(uniform(3, 3), UPLO="U")],
             not_square(name),
             Bad(call(positive(2, 2), UPLO="X"), ValueError, "UPLO='X'"),
-            reference=symmetrized(getattr(np.linalg, name)),
+            reference=symmetrized(reference),
             edges=EMPTY,
         )
-        for name in ("eigh", "eigvalsh")
+        for name, reference in [("eigh", eigh_reference), ("eigvalsh", np.linalg.eigvalsh)]
     ],
     record(
         "qr",
         ANY_SHAPE,
         Bad(call(regular(2, 2), mode="r"), ValueError, "mode='r'"),
+        reference=qr_reference,
         edges=[*EMPTY, *EMPTY_SIDES, call(regular(4, 2), mode="complete")],
     ),
     record(
         "svd",
         [call(*sample.arguments, full_matrices=False) for sample in ANY_SHAPE],
         Bad(call(uniform(3)), ValueError, "pass a matrix"),
+        reference=svd_reference,
         edges=[*EMPTY, *EMPTY_SIDES, *ANY_SHAPE],
     ),
     record("svdvals", ANY_SHAPE, edges=EMPTY),

@@ -84,6 +84,26 @@ def test_failures_are_reported_by_their_rows():
     both_ways(program, traces=1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(3, 3), (8, 5), (5, 8)])
+def test_factors_keep_pytorchs_signs(shape, dtype):
+    def factor(a):
+        square, linalg = a[:, : min(shape), : min(shape)], torch.linalg
+        eigen = [*linalg.eigh(square), *linalg.eigh(square, "U")]
+        return [*eigen, *linalg.svd(a), *linalg.svd(a, False), *linalg.qr(a, "complete"), linalg.qr(a, "r").R]
+
+    compiled, generator = gk.jit(factor), torch.Generator().manual_seed(0)
+    for _ in range(2):
+        a = torch.randn(20, *shape, dtype=dtype, generator=generator)
+        torch.testing.assert_close(compiled(a), factor(a), rtol=0, atol=0)
+    assert compiled.trace_count == 1
+
+
+@pytest.mark.parametrize("function", [torch.linalg.eigh, torch.linalg.svd, torch.linalg.svdvals, torch.linalg.pinv])
+def test_a_matrix_of_nan_raises(function):
+    assert_a_later_call_raises(function, ROWS.T @ ROWS + torch.eye(3), torch.full((3, 3), math.nan))
+
+
 def with_gradients(function):
     def run(x):
         x = x.detach().requires_grad_()

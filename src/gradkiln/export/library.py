@@ -105,8 +105,8 @@ def _programs(function: Function, variants: Sequence[Variant]) -> Iterator[Progr
         if calls := host_calls(program):
             places = dict.fromkeys(f"{call.node.primitive.name} at {describe_source(call.source)}" for call in calls)
             raise ValueError(
-                f"export_c: {function.name!r} needs Python for {'; '.join(places)}. Prints, callbacks and LAPACK's "
-                "decompositions have no C form; remove them, or compute them outside the function"
+                f"export_c: {function.name!r} needs Python for {'; '.join(places)}. Prints, callbacks and PyTorch's "
+                "eigh, svd and qr have no C form; remove them, or compute them outside the function"
             )
         yield scheduled(replace(program, target=variant.target))
 

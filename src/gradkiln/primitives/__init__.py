@@ -16,6 +16,14 @@ from gradkiln.primitives.arrays import (
 )
 from gradkiln.primitives.control import branches, calls, custom, host, loops
 from gradkiln.primitives.elementwise import arithmetic, logic, special, transcendental
-from gradkiln.primitives.linalg import determinants, exponential, factorizations, pivoted, pseudoinverse, systems
+from gradkiln.primitives.linalg import (
+    determinants,
+    exponential,
+    factorizations,
+    panels,
+    pivoted,
+    pseudoinverse,
+    systems,
+)
 from gradkiln.primitives.quantized import convolution, pooling
 from gradkiln.primitives.special import bessel, errors, gamma, incomplete

@@ -1,6 +1,7 @@
 """Recursive blocking of large triangular solves and Cholesky factors, until nearly all their arithmetic is in products.
 
-Products are fitted to the caches and divided among threads better than the routines are.
+Products are fitted to the caches and divided among threads better than the routines are. A single large LU
+factorisation is cut into panels, for the same reasons.
 """
 
 from __future__ import annotations
@@ -16,7 +17,11 @@ from gradkiln.primitives.arrays.movement import concatenate
 from gradkiln.primitives.arrays.reductions import reduce_min
 from gradkiln.primitives.elementwise.arithmetic import absolute
 from gradkiln.primitives.linalg.matrices import columns, diagonal, product, rows, stack_size, transposed
-from gradkiln.primitives.linalg.systems import CHOLESKY, SOLVE_TRIANGULAR, cholesky, solve_triangular
+from gradkiln.primitives.linalg.panels import lu_by_panels
+from gradkiln.primitives.linalg.systems import CHOLESKY, LU, SOLVE_TRIANGULAR, cholesky, solve_triangular
+
+_LU_BLOCKS = 8
+"""From this many blocks of rows, panels repay compiling them. Threads share the matrices of a stack instead."""
 
 
 def _halves(size: int, block: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -59,6 +64,8 @@ def _if_regular(triangle: Node, result: Node) -> Node:
 
 
 def _is_large(node: Node, tuning: Tuning) -> bool:
+    if node.primitive is LU:
+        return stack_size(node.inputs[0]) == 1 and node.inputs[0].shape[-1] >= _LU_BLOCKS * tuning.triangle_block
     if node.primitive not in (CHOLESKY, SOLVE_TRIANGULAR):
         return False
     (size, width), block = node.shape[-2:], tuning.triangle_block
@@ -74,6 +81,8 @@ def block_triangles(body: Body, tuning: Tuning) -> Body:
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         if node not in large:
             return reapply(node, inputs)
+        if node.primitive is LU:
+            return lu_by_panels(inputs[0])
         if node.primitive is CHOLESKY:
             factor = _factor(inputs[0], tuning.triangle_block)
             return _if_regular(factor, factor)

@@ -373,7 +373,7 @@ def _unless_idle(is_true: Node, old: Node, new: Node) -> Node:
     return sum((nothing(term) for term in parts if term is not old), old)
 
 
-_ON_THE_HOST = ("diagonalize", "eigh", "qr", "svd")
+_ON_THE_HOST = ("diagonalize", "eigh", "qr", "svd", "pytorch_factors")
 _UNSAFE = ("check", "checked_index", "gather", "scatter", *_ON_THE_HOST)
 """Even at fixed sizes, these must not act on what an idle step computes."""
 _RULES: dict[str, Callable[..., Any]] = {
@@ -381,7 +381,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("sum", "max", "min"), _reduce),
     **dict.fromkeys(("windows", "overlap_add"), _windows),
     **dict.fromkeys(("switch", "call"), _branch),
-    **dict.fromkeys(("cholesky", "lu", "solve_triangular", *_ON_THE_HOST), _matrices),
+    **dict.fromkeys(("cholesky", "lu", "pivots", "solve_triangular", *_ON_THE_HOST), _matrices),
     **dict.fromkeys(("packed_convolution", "packed_depthwise", "integer_pool"), _images),
     "size": lambda padder, node: padder.true(node.params["size"]),
     "reshape": _reshape,

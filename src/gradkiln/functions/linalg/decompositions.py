@@ -44,7 +44,7 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def _symmetric(function: str, data: Any, part: str | None = None) -> Node:
+def symmetric(function: str, data: Any, part: str | None = None) -> Node:
     """The mean of a matrix and its transpose, or else one triangle mirrored. Either has a true derivative."""
     x = float_matrices(function, data, square=True)
     if part is None:
@@ -57,23 +57,23 @@ def _symmetric(function: str, data: Any, part: str | None = None) -> Node:
 
 def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
     """L with L @ Lᵀ = (x + xᵀ) / 2, or with `upper` its transpose. NaN unless that is positive definite."""
-    factor = systems.cholesky(_symmetric("cholesky", x))
+    factor = systems.cholesky(symmetric("cholesky", x))
     return wrap(factor if upper else transposed(factor))
 
 
 def cholesky_of_triangle(x: Any, /, *, upper: bool = False) -> Tensor:
     """As NumPy's, which reads only the triangle that it returns."""
-    return cholesky(wrap(_symmetric("cholesky", x, "U" if upper else "L")), upper=upper)
+    return cholesky(wrap(symmetric("cholesky", x, "U" if upper else "L")), upper=upper)
 
 
 def eigh(x: Any, /, UPLO: str | None = None) -> EighResult:
     """Increasing eigenvalues, and eigenvectors as columns, of (x + xᵀ) / 2 or of the triangle that `UPLO` names."""
-    return EighResult(*map(wrap, factorizations.eigh(_symmetric("eigh", x, UPLO))))
+    return EighResult(*map(wrap, factorizations.eigh(symmetric("eigh", x, UPLO))))
 
 
 def eigvalsh(x: Any, /, UPLO: str | None = None) -> Tensor:
     """The eigenvalues of `eigh`."""
-    return wrap(factorizations.eigh(_symmetric("eigvalsh", x, UPLO))[0])
+    return wrap(factorizations.eigh(symmetric("eigvalsh", x, UPLO))[0])
 
 
 def qr(x: Any, /, mode: str = "reduced") -> QRResult:

@@ -1,4 +1,4 @@
-"""Eigenvalues, QR and singular values. They have no native routines: LAPACK runs on the host."""
+"""Eigenvalues, QR and singular values, and their derivatives."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from gradkiln.primitives.arrays.movement import concatenate, pad
 from gradkiln.primitives.arrays.reductions import reduce_sum
 from gradkiln.primitives.definition import batch_all
 from gradkiln.primitives.elementwise.arithmetic import absolute
+from gradkiln.primitives.linalg import conventions, routines
 from gradkiln.primitives.linalg.matrices import (
     as_column,
     as_row,
@@ -49,8 +50,9 @@ def of_finite(function: Callable[..., Sequence[np.ndarray]]) -> Rule:
     return evaluate
 
 
-def _define(name: str, infer: Rule, function: Rule, jvp: Rule, vjp: Rule, **fields: Any) -> Primitive:
-    return Primitive(name, infer, of_finite(function), vjp=vjp, jvp=jvp, batch=batch_all(name), many=True, **fields)
+def _define(name: str, infer: Rule, function: Rule, routine: Rule, jvp: Rule, vjp: Rule, **fields: Any) -> Primitive:
+    evaluate, batch = of_finite(function), batch_all(name)
+    return Primitive(name, infer, evaluate, vjp=vjp, jvp=jvp, batch=batch, routine=routine, many=True, **fields)
 
 
 def _symmetric_part(x: Node) -> Node:
@@ -136,7 +138,13 @@ def _eigh_vjp(call: Node, cotangents: list[Node | None], needed: list[bool], wal
 
 
 EIGH = _define(
-    "eigh", lambda a: [(a.shape[:-1], a.dtype), a.type], np.linalg.eigh, _eigh_jvp, _eigh_vjp, asks_walk=True
+    "eigh",
+    lambda a: [(a.shape[:-1], a.dtype), a.type],
+    conventions.eigh,
+    routines.eigh,
+    _eigh_jvp,
+    _eigh_vjp,
+    asks_walk=True,
 )
 
 
@@ -169,13 +177,7 @@ def _qr_jvp(call: Node, tangents: Sequence[Node]) -> list[Node]:
     return [_with_completion(scaled - product(q, inside - turn), scaled, basis), pad(by_r, padding, scalar(0, r.dtype))]
 
 
-QR = _define(
-    "qr",
-    _infer_qr,
-    lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced"),
-    _qr_jvp,
-    transpose_of(_qr_jvp),
-)
+QR = _define("qr", _infer_qr, conventions.qr, routines.qr, _qr_jvp, transpose_of(_qr_jvp))
 
 
 def svd(a: Node, *, full: bool) -> list[Node]:
@@ -276,4 +278,4 @@ def _svd_vjp(call: Node, cotangents: list[Node | None], needed: list[bool], walk
     return [found]
 
 
-SVD = _define("svd", _infer_svd, lambda a, full: np.linalg.svd(a, full), _svd_jvp, _svd_vjp, asks_walk=True)
+SVD = _define("svd", _infer_svd, conventions.svd, routines.svd, _svd_jvp, _svd_vjp, asks_walk=True)

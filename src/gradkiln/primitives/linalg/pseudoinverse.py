@@ -80,6 +80,14 @@ def _vjp(node: Node, cotangent: Node, position: int) -> Node:
     return transposed(_push(node.inputs[0], node.inputs[1], node, transposed(cotangent)))
 
 
+def _decompose(a: Node, tolerance: Node) -> Node:
+    if 0 in a.shape:
+        return transposed(a)
+    left, values, right = svd(a, full=False)
+    inverses = where(values > columns(values, 0, 1) * as_column(tolerance), 1 / values, 0)
+    return product(transposed(right), as_column(inverses) * transposed(left))
+
+
 _evaluate = of_finite(lambda a, tolerance: [np.linalg.pinv(a, tolerance)])
 
 PINV = Primitive(
@@ -89,4 +97,5 @@ PINV = Primitive(
     vjp=_vjp,
     jvp=_jvp,
     batch=batch_all("pinv"),
+    decompose=_decompose,
 )

@@ -43,10 +43,10 @@ def lu(a: Node) -> list[Node]:
 def _evaluate_lu(a: np.ndarray) -> list[np.ndarray]:
     """NumPy does not expose LAPACK's factors. Only `lu_factor` and decomposed graphs need them."""
     factors, sign = a.copy(), np.ones(a.shape[:-2], a.dtype)
-    order = np.broadcast_to(np.arange(a.shape[-1], dtype=int64), a.shape[:-1]).copy()
+    order = np.broadcast_to(np.arange(a.shape[-2], dtype=int64), a.shape[:-1]).copy()
     for index in np.ndindex(sign.shape):
         matrix, positions = factors[index], order[index]
-        for k in range(len(matrix)):
+        for k in range(a.shape[-1]):
             best = k + int(np.abs(matrix[k:, k]).argmax())
             if best != k:
                 matrix[[k, best]], positions[[k, best]] = matrix[[best, k]], positions[[best, k]]

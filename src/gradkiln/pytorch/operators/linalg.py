@@ -10,13 +10,16 @@ from gradkiln.core.dim import plain
 from gradkiln.core.dtypes import float64, int64
 from gradkiln.functions import namespace as gk
 from gradkiln.functions.linalg import decompositions, factored, systems
+from gradkiln.functions.linalg.operands import float_matrices
 from gradkiln.primitives.linalg.pivoted import order_of
 from gradkiln.pytorch.operators.creation import filled
+from gradkiln.pytorch.operators.factors import factored_by_pytorch
 from gradkiln.pytorch.operators.table import Count, Real, common, in_range, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, wrap
 from gradkiln.transforms.control_flow import while_loop
 
 _NOT_DEFINITE = "the factorization could not be completed because the input is not positive-definite"
+_NOT_FINITE = "linalg.svd: the input matrix contains non-finite values"
 _SINGULAR = "the input matrix is singular"
 
 
@@ -162,20 +165,26 @@ def _triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unitri
 
 @rule("_linalg_eigh")
 def _eigh(a: Tensor, triangle: str, wants_vectors: bool) -> Any:
-    values, vectors = decompositions.eigh(a, triangle)
+    if wants_vectors:
+        values, vectors = factored_by_pytorch("eigh", decompositions.symmetric("eigh", a, triangle), triangle)
+    else:
+        values, vectors = decompositions.eigvalsh(a, triangle), None
     require(~gk.isnan(values), "linalg.eigh: the input matrix contains non-finite values")
-    return values, vectors if wants_vectors else None
+    return values, vectors
 
 
 @rule("_linalg_svd")
 def _svd(a: Tensor, is_full: bool = False, wants_vectors: bool = True, *, driver: str | None = None) -> Any:
-    require(gk.isfinite(a), "linalg.svd: the input matrix contains non-finite values")
-    return decompositions.svd(a, is_full) if wants_vectors else (None, decompositions.svdvals(a), None)
+    require(gk.isfinite(a), _NOT_FINITE)
+    if not wants_vectors:
+        return None, decompositions.svdvals(a), None
+    return tuple(factored_by_pytorch("svd", float_matrices("svd", a), is_full))
 
 
 @rule("linalg_qr")
 def _qr(a: Tensor, mode: str) -> Any:
-    return (None, decompositions.qr(a).R) if mode == "r" else decompositions.qr(a, mode)
+    q, r = factored_by_pytorch("qr", float_matrices("qr", a), "reduced" if mode == "r" else mode)
+    return None if mode == "r" else q, r
 
 
 def _default_tolerance(a: Tensor) -> float:
@@ -184,7 +193,9 @@ def _default_tolerance(a: Tensor) -> float:
 
 @rule("linalg_pinv.atol_rtol_tensor")
 def _pseudoinverse(a: Tensor, *, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
-    u, values, vh = _svd(gk.tril(a) + gk.tril(a, k=-1).mT if hermitian else a)
+    a = gk.tril(a) + gk.tril(a, k=-1).mT if hermitian else a
+    require(gk.isfinite(a), _NOT_FINITE)
+    u, values, vh = decompositions.svd(a, False)
     atol = typed(0 if atol is None else atol, float64)
     rtol = gk.where(atol > 0, 0, _default_tolerance(a)) if rtol is None else typed(rtol, float64)
     least = gk.maximum(atol[..., None], rtol[..., None] * values[..., :1])
