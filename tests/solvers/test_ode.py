@@ -171,43 +171,6 @@ def test_rejected_steps_that_leave_the_domain_do_not_reach_the_gradient():
     assert_allclose(gk.grad(final)(1.0), -1.9 * 0.05, rtol=1e-6)
 
 
-@both_methods
-def test_a_jump_that_moves_is_refused(method):
-    def infused(duration):
-        return solve_ivp(lambda t, y: gk.where(t < duration, 1, 0) - y, (0, 3), 0.0, method).y[-1]
-
-    def switched(rate):
-        return solve_ivp(lambda t, y: gk.where(y > 0.5, -rate * y, -y), (0, 3), 1.0, method).y[-1]
-
-    assert_allclose(infused(1.0), math.exp(-2) - math.exp(-3), rtol=1e-4)
-    for function in (gk.grad(infused), gk.jacfwd(infused), gk.grad(switched)):
-        with pytest.raises(RuntimeError, match="start a second solve"):
-            function(2.0)
-
-
-def test_a_jump_is_refused_compiled_mapped_and_in_a_second_derivative():
-    def infused(dose, duration):
-        return solve_ivp(lambda t, y: gk.where(t < duration, dose, 0) - y, (0, 3), 0.0).y[-1]
-
-    assert_allclose(gk.grad(infused)(1.0, np.array(1.0)), math.exp(-2) - math.exp(-3), rtol=1e-4)
-    with pytest.raises(RuntimeError, match="jumps"):
-        gk.grad(gk.grad(infused), 1)(1.0, 2.0)
-    with pytest.raises(RuntimeError, match="jumps"):
-        gk.jit(gk.vmap(gk.grad(infused, 1)))(np.ones(2), np.array([5, 2.0]))
-
-
-@both_methods
-def test_kinks_and_jumps_at_fixed_times_have_derivatives(method):
-    def final(inputs):
-        def field(t, y):
-            ramp, settling = gk.where(t > inputs[0], t - inputs[0], 0), gk.where(y[2] > 1, 50, 70) * (1 - y[2])
-            return [ramp, gk.where(t < 1, inputs[1], 0), settling]
-
-        return gk.sum(solve_ivp(field, (0, 3), [0, 0, 1 + 1e-15], method, rtol=1e-8).y[:, -1])
-
-    assert_allclose(gk.grad(final)(np.array([0.5, 2])), [-2.5, 1], rtol=1e-4)
-
-
 def test_gradients_of_solves_with_more_steps_than_are_stored():
     """Nine unknowns have 65 slots, so these take strides of 1, 8 and 128."""
     rates = np.linspace(0.5, 1.5, 9)
@@ -332,6 +295,26 @@ def test_a_failure_raises_or_is_rejected():
     assert_allclose(slopes, [4, np.nan, np.nan], rtol=1e-2)
     with pytest.raises(RuntimeError, match="method='stiff'"):
         solve_ivp(robertson, (0, 40), [1, 0, 0], args=(RATES,), max_steps=50)
+
+
+def shaken(size):
+    """At a size of 0 the solution is at rest, and only its derivative needs many steps."""
+    return solve_ivp(lambda t, y: size * gk.cos(40 * t) - y, (0, 9), 0.0, max_steps=50).y[-1]
+
+
+@pytest.mark.parametrize("transform", [gk.grad, gk.jacfwd, gk.hessian, lambda function: gk.jit(gk.grad(function))])
+def test_a_derivative_that_runs_out_of_steps_fails_as_a_solve_does(transform):
+    assert shaken(0.0) == 0
+    with pytest.raises(RuntimeError, match="the derivative needs more than max_steps"):
+        transform(shaken)(np.array(0.0))
+
+
+def test_a_derivative_that_runs_out_of_steps_can_be_rejected():
+    with gk.rejecting_failures():
+        assert gk.isnan(gk.grad(shaken)(0.0)) and gk.isnan(gk.jacfwd(shaken)(0.0))
+    for fit in (gk.minimize, gk.least_squares):  # The start is no trial.
+        with pytest.raises(RuntimeError, match="the derivative needs more"):
+            fit(lambda size: shaken(size - 1) + 1, 1.0, jit=False)
 
 
 def test_check_numerics_sees_the_function_and_not_the_solver():

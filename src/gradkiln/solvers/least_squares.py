@@ -104,7 +104,8 @@ def least_squares(
             with rejecting_failures():
                 plain = _Problem(box, vector_of, jit)
         except ValueError:
-            vector_of(gk.asarray(box.whole(box.start)))  # The start is no trial, so a solve that fails there says why.
+            start = gk.asarray(box.whole(box.start))  # It is no trial, so a solve that fails there says why.
+            jvp(vector_of, (start,), (start,))
             raise
     # A trial point may overflow, leave the domain or make a solve fail; a nearer one is then tried.
     with np.errstate(all="ignore"), rejecting_failures():

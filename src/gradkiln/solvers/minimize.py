@@ -20,6 +20,7 @@ from gradkiln.solvers.flatten import Packing
 from gradkiln.solvers.landscape import Box
 from gradkiln.tensors.operands import as_tensor
 from gradkiln.tensors.tensor import Tensor
+from gradkiln.transforms.differentiation import grad
 
 __all__ = ["Optimum", "maximize", "minimize"]
 
@@ -169,8 +170,9 @@ def _optimize(
         except Stopped as stopped:
             x, value, count = stopped.progress
             return Optimum(x, value, False, "the callback raised StopIteration", count)
-        if math.isnan(found.point.value) and not found.spent:
-            objective(gk.asarray(box.whole(box.start)))  # The start is no trial, so a solve that fails there says why.
+        # The start is no trial, so a solve that fails there says why.
+        if not found.point.is_finite and not found.spent:
+            (grad(objective) if math.isfinite(found.point.value) else objective)(gk.asarray(box.whole(box.start)))
     return Optimum(
         packing.unpack(box.whole(found.point.x)), found.point.value, found.success, found.message, found.spent
     )

@@ -1,6 +1,6 @@
 """Ending a solve where a function of the solution crosses zero.
 
-One march finds the step in which that happens. The solve with derivatives then goes to that step's start, and the step
+One march finds the step in which that happens. The solve with derivatives then gives that step's start, and the step
 is taken again outside it, so that the event's time is the root of an ordinary function.
 """
 
@@ -103,11 +103,12 @@ def solve_to_event(system: System, operands: Operands, events: Sequence[Event]) 
     controls, (start, times, *closed_over), state = operands
     status, t, stop, crossed = _last_step(system, operands, events)
     is_late = controls.direction * (times - t) > 0
-    early_times = gk.concat([gk.where(is_late, t, times), t[None]])
+    # The solve covers the last step too, so that a derivative finds a jump of the function there.
+    early_times = gk.concat([gk.where(is_late, t, times), t[None], stop[None]])
     operands = Operands(controls._replace(succeeded=status >= 0), [start, early_times, *closed_over], state)
-    solved = solve(replace(system, outputs=system.outputs + 1), operands)
+    solved = solve(replace(system, outputs=system.outputs + 2), operands)
     field, h = system.field(operands.constants), stop - t
-    polynomial = system.method.step(field, t, h, system.method.start(field, t, solved.values[-1])).polynomial
+    polynomial = system.method.step(field, t, h, system.method.start(field, t, solved.values[-2])).polynomial
 
     def crossing(event: Event, is_crossed: Tensor) -> Tensor:
         def level(fraction: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ def solve_to_event(system: System, operands: Operands, events: Sequence[Event]) 
 
     is_after = gk.any(crossed) & (controls.direction * (times - t_event) > 0)
     late = interpolate(polynomial, (gk.where(is_late & ~is_after, times - t, 0) / h)[:, None])
-    values = gk.where(is_after[:, None], y_event, gk.where(is_late[:, None], late, solved.values[:-1]))
+    values = gk.where(is_after[:, None], y_event, gk.where(is_late[:, None], late, solved.values[:-2]))
     return Ending(
         solved._replace(values=values, status=gk.where((status < 0) | (solved.status >= 0), status, solved.status)),
         gk.where(is_after, t_event, times),

@@ -164,7 +164,7 @@ def solve_ivp(
             gk.zeros((), dtype=bool_),
         )
         require(controls.atol >= 0, "solve_ivp: atol cannot be negative")
-        system = System(right_side.body, chosen, operator.index(times.shape[0]), operator.index(max_steps))
+        system = System(right_side.body, chosen, operator.index(times.shape[0]), operator.index(max_steps), rejects)
         operands = Operands(stop_gradient(controls), [start, times, *map(wrap, right_side.constants)], state)
         if first_step is None:
             operands = _with_first_step(system, operands)

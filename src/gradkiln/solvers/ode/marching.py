@@ -92,6 +92,12 @@ def _error_ratio(controls: Controls, before: Tensor, after: Tensor, errors: Sequ
     return ratio
 
 
+def arbitrary_direction(value: Tensor, phase: int) -> Tensor:
+    """A change of about the size of `value`."""
+    weights = gk.cos(gk.arange(value.size, dtype=value.dtype) * _GOLDEN_ANGLE + phase).reshape(value.shape)
+    return weights * gk.where((value != 0) & gk.isfinite(value), abs(value), 1)
+
+
 class _Probe:
     """One tangent in an arbitrary direction, whose error limits the steps of a derivative's solve too.
 
@@ -103,18 +109,13 @@ class _Probe:
         *self.active, by_start = system.probed
         own = operands.constants[: system.own_constants]
         chosen = [*pick(own, self.active), operands.state[0]]
-        *directions, start = (self._direction(value, phase) for phase, value in enumerate(chosen, 1))
+        *directions, start = (arbitrary_direction(value, phase) for phase, value in enumerate(chosen, 1))
         self.constants = own + directions
 
         def first_state(constants: list[Tensor], state: list[Tensor]) -> list[Tensor]:
             return system.method.start(system.field(constants), constants[0], state[0])
 
         self.start = pushed(first_state, self.constants, self.active, [operands.state[0], start * by_start])[1]
-
-    @staticmethod
-    def _direction(value: Tensor, phase: int) -> Tensor:
-        weights = gk.cos(gk.arange(value.size, dtype=value.dtype) * _GOLDEN_ANGLE + phase).reshape(value.shape)
-        return weights * gk.where((value != 0) & gk.isfinite(value), abs(value), 1)
 
     def advance(self, tangents: list[Tensor], place: Place, stop: Tensor, window: Window) -> Any:
         """The tangents after the step, and their error ratio."""

@@ -46,7 +46,7 @@ def _loaded(places: Place, slot: Tensor) -> Any:
 
 
 def pull_back(system: System, operands: Operands, seeds: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
-    """The cotangents of the needed constants and of the whole state, given those of the values."""
+    """The cotangents of the needed constants and of the whole state, given those of the values. Then the status."""
     constants = operands.constants
     is_small = sum(part.size for part in operands.state) <= _SMALL_STATE
     stretch = _LONG_STRETCH if is_small else _SHORT_STRETCH
@@ -103,4 +103,4 @@ def pull_back(system: System, operands: Operands, seeds: Sequence[Tensor], neede
     succeeded = end.status == FINISHED
     blanks = [list(map(gk.zeros_like, group)) for group in (pick(constants, needed), operands.state)]
     _, totals, by_state = while_loop(lambda own: own[0] > 0, undo_stretch, (gk.where(succeeded, end.count, 0), *blanks))
-    return [gk.where(succeeded, part, math.nan) for part in totals + by_state]
+    return [*(gk.where(succeeded, part, math.nan) for part in totals + by_state), end.status]

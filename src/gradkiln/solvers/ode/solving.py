@@ -22,8 +22,9 @@ from gradkiln.core.node import IDENTITY, Node, apply_many, apply_symbolic
 from gradkiln.functions import namespace as gk
 from gradkiln.primitives.control.body_rules import drop_absent, pick, present, require_repeatable, spread
 from gradkiln.primitives.control.custom import CUSTOM, Derivatives
+from gradkiln.primitives.control.host import check
 from gradkiln.solvers.ode.jumps import refuse_moving_jumps
-from gradkiln.solvers.ode.marching import FINISHED, Attempt, march
+from gradkiln.solvers.ode.marching import FINISHED, STEP_TOO_SMALL, TOO_MANY_STEPS, Attempt, march
 from gradkiln.solvers.ode.retracing import pull_back
 from gradkiln.solvers.ode.system import Controls, Operands, System
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -36,6 +37,16 @@ _SURE_MOVE = 1e-4  # As a fraction of its start.
 _NEGLIGIBLE_ERROR = 1e-6  # As a fraction of its tolerance.
 
 _CONTROLS = len(Controls._fields)
+_FAILURES = {
+    TOO_MANY_STEPS: (
+        "solve_ivp: the derivative needs more than max_steps steps, though the solution does not; pass method='stiff' "
+        "if the equation is stiff, or else raise max_steps or the tolerances"
+    ),
+    STEP_TOO_SMALL: (
+        "solve_ivp: the step size of the derivative fell to the rounding of t, though the solution's did not; the "
+        "derivative may blow up there, or the tolerances may need float64"
+    ),
+}
 
 
 class Solved(NamedTuple):
@@ -67,10 +78,11 @@ def solve(system: System, operands: Operands) -> Solved:
 
 
 def _values(system: System, inputs: Sequence[Node]) -> list[Node]:
-    """The solve of a derivative, which gives only its values."""
+    """The solve of a derivative, which gives only its values and then its status."""
 
     def run(flat: list[Tensor]) -> list[Tensor]:
-        return [whole[:-1] for whole in march(system, system.split(flat)).values]
+        end = march(system, system.split(flat))
+        return [*(gk.where(end.status == FINISHED, whole[:-1], math.nan) for whole in end.values), end.status]
 
     return apply_many(CUSTOM, inputs, {"bodies": (body_of(run, inputs),), "rule": _Solve(system)})
 
@@ -97,13 +109,21 @@ class _Solve:
             refuse_moving_jumps(system, operands)
         return system, list(map(read, operands.flat()))
 
+    def _check(self, system: System, inputs: Sequence[Node], status: Node) -> None:
+        """Raise if only the derivative's solve failed. One with the same probe as this took the same steps."""
+        if not system.rejects and system.probed != self.system.probed:
+            succeeded = wrap(system.split(inputs).controls.succeeded)
+            for code, message in _FAILURES.items():
+                check(read(~succeeded | (wrap(status) != code)), message, RuntimeError)
+
     def jvp(self, inputs: Sequence[Node], outputs: Sequence[Node], tangents: Derivatives) -> Derivatives:
         system, inputs = self._prepared(inputs, outputs, present(tangents))
         end = _CONTROLS + len(system.split(inputs).constants)
         by_constants = tangents[_CONTROLS:end]
         by_state = [or_zeros(tangent, *node.type) for tangent, node in zip(tangents[end:], inputs[end:])]
         wider = replace(system, orders=(*system.orders, tuple(present(by_constants))))
-        found = _values(wider, [*inputs[:end], *drop_absent(by_constants), *inputs[end:], *by_state])
+        *found, status = _values(wider, [*inputs[:end], *drop_absent(by_constants), *inputs[end:], *by_state])
+        self._check(system, inputs, status)
         half = len(found) // 2
         return [*found[half:], *[None] * (len(outputs) - half)]
 
@@ -121,12 +141,14 @@ class _Solve:
             return cond(
                 own.controls.succeeded,
                 lambda: pull_back(system, own, flat[count:], flags.constants),
-                lambda: [gk.full_like(source, math.nan) for source in pick(flat, given)],
+                lambda: [*(gk.full_like(source, math.nan) for source in pick(flat, given)), gk.asarray(STEP_TOO_SMALL)],
             )
 
         operands = [*inputs, *seeds]
         params = {"bodies": (body_of(run, operands),), "rule": _Pullback(system, given)}
-        return spread(apply_many(CUSTOM, operands, params), given)
+        *found, status = apply_many(CUSTOM, operands, params)
+        self._check(system, inputs, status)
+        return spread(found, given)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +169,7 @@ class _Pullback:
             x = [apply_symbolic(IDENTITY, (node,)) for node in nodes[:count]]
             remaining = iter(nodes[len(inputs) :])
             tangents, extra_seeds = (spread(remaining, present(own)) for own in (direction, extra))
-            values, sources = _values(self.system, x), pick(x, wanted)
+            values, sources = _values(self.system, x)[:-1], pick(x, wanted)
             changes = [or_zeros(own, *value.type) for own, value in zip(derivatives.jvp(x, tangents, values), values)]
             found = derivatives.vjp(changes + values, [*nodes[count : len(inputs)], *extra_seeds], sources)
             by_x = [or_zeros(part, *source.type) for part, source in zip(found, sources)]
@@ -158,7 +180,7 @@ class _Pullback:
 
     def jvp(self, inputs: Sequence[Node], outputs: Sequence[Node], tangents: Derivatives) -> Derivatives:
         count = len(self.given)
-        return list(self._second_order(inputs, tangents[:count], tangents[count:], self.given))
+        return [*self._second_order(inputs, tangents[:count], tangents[count:], self.given), None]
 
     def vjp(
         self, inputs: Sequence[Node], outputs: Sequence[Node], cotangents: Derivatives, needed: list[bool]

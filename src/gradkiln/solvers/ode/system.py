@@ -94,6 +94,8 @@ class System:
     method: Method
     outputs: int
     max_steps: int
+    rejects: bool
+    """Whether a failure gives NaN, and does not raise."""
     orders: tuple[tuple[bool, ...], ...] = ()
     """For each time that it has been differentiated forwards: which constants got a tangent. The state always does."""
     probed: tuple[bool, ...] = ()
