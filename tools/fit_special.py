@@ -76,6 +76,11 @@ def hankel(order: int, t: mp.mpf) -> mp.mpc:
     return mp.hankel1(order, x) * mp.expj(-x) * mp.sqrt(x)
 
 
+def zeta(s: mp.mpf) -> mp.mpf:
+    """Riemann's function without its pole."""
+    return (s - 1) * mp.zeta(s)
+
+
 def gauss_legendre() -> tuple[list[float], list[float]]:
     """Nodes and weights on [0, 1]."""
     guesses = [-mp.cospi((i + mp.mpf(0.75)) / (NODES + 0.5)) for i in range(NODES)]
@@ -91,6 +96,7 @@ def main() -> None:
         tables[f"K{n}"] = fit(lambda t, n=n: bessel_k(n, t))
         tables[f"H{n}_REAL"] = fit(lambda t, n=n: hankel(n, t).real)
         tables[f"H{n}_IMAGINARY"] = fit(lambda t, n=n: hankel(n, t).imag)
+    tables["ZETA"] = fit(zeta)
     tables["NODES"], tables["WEIGHTS"] = gauss_legendre()
     lines = ['"""Written by tools/fit_special.py, which says what each table approximates. Do not edit."""', ""]
     lines += [*[f"{name} = {value}" for name, value in CONSTANTS.items()], "", "# fmt: off"]

@@ -42,7 +42,6 @@ def compare(name, count, dtype, stage, orders):
     inside = np.all([(axis != 0) & (axis != np.round(axis)) | (np.abs(axis) > 300) for axis in points], 0)
     points, limits = [axis[inside] for axis in points], np.finfo(dtype)
     magnifies = name.startswith(THROUGH_A_LOGARITHM)
-    cancels = 4 if name == "zeta" else 1  # Below 1, its sum is 25 times smaller than the terms.
     reaches = np.minimum(np.abs(points, dtype=float), np.inf if magnifies else 1)
     exacts = [
         np.array([exact_derivatives(reference, each, position, own) for *each, own in zip(*points, reach)]).T
@@ -62,10 +61,8 @@ def compare(name, count, dtype, stage, orders):
             with np.errstate(all="ignore"):
                 loss = 1 + (np.abs(np.log(np.abs(exact[order]) + 1e-300)) + condition) * magnifies
                 size = np.abs(exact[order]) * loss + np.abs(exact[order + 1]) * reach
-                if order == 2 and "inc" in name:  # A tail is nearly proportional to a tiny shape.
-                    size += np.abs(exact[1]) / reach
                 unresolved = np.abs(exact[0]) * 1e-75 / (reach * 1e-18) ** order
-                allowed = ROUNDINGS[order] * cancels * limits.eps * size + unresolved + limits.tiny
+                allowed = ROUNDINGS[order] * limits.eps * size + unresolved + limits.tiny
                 wrong = ~(np.abs(found.numpy() - exact[order]) <= allowed) & (
                     found.numpy() != exact[order].astype(dtype)
                 )
@@ -145,6 +142,14 @@ def test_slopes_at_the_edge_of_the_domain():
     assert slope(special.entr, 0)(0.0) == np.inf
     assert [each.tolist() for each in gk.grad(special.xlogy, (0, 1))(0.0, 0.0)] == [0, 0]
     assert gk.isnan(slope(special.gammainc, 0)(-1.0, 1.0))
+
+
+def test_slopes_beside_a_tiny_argument():
+    """To first order in it, these are -trigamma(-3.5), and the second derivative of a E₁(2) / Γ(1 + a) + a² c."""
+    np.testing.assert_allclose(slope(gk.special.beta, 0)(np.array(-3.5), 1e-20), -float(mp.psi(1, -3.5)), 1e-13)
+    c = mp.quad(lambda t: mp.exp(-t) * mp.log(t) / t, [2, mp.inf])
+    curvature = slope(slope(gk.special.gammaincc, 0), 0)(np.array(1e-20), 2.0)
+    np.testing.assert_allclose(curvature, float(2 * (c + mp.euler * mp.e1(2))), 1e-13)
 
 
 def test_whole_numbers_have_exact_factorials():

@@ -260,6 +260,7 @@ def test_an_event_has_derivatives(method):
     assert_allclose(gk.jacrev(event)(point), gk.jacrev(exact)(point), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_first_of_several_events_ends_the_solve():
     events = [terminal(lambda t, y: y[0], 1), terminal(lambda t, y: y[0] + 0.5), terminal(lambda t, y: y[0] + 0.501)]
 

@@ -60,7 +60,7 @@ def driven(name, dose, end):
     return solve_ivp(lambda t, y: dose * JUMPS[name](t, end) - y, (0, 3), 0.0).y[-1]
 
 
-@pytest.mark.parametrize("name", JUMPS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "root")) for name in JUMPS])
 def test_a_jump_is_found_wherever_it_comes_from(name):
     with pytest.raises(RuntimeError, match="start a second solve"):
         gk.jvp(lambda end: driven(name, 1.0, end), (2.0,), (1.0,))
@@ -131,6 +131,7 @@ def test_a_jump_that_moves_is_refused(method):
             function(2.0)
 
 
+@pytest.mark.slow
 def test_a_jump_is_refused_compiled_mapped_and_in_a_second_derivative():
     def infused(dose, duration):
         return solve_ivp(lambda t, y: dose * JUMPS["scan"](t, duration) - y, (0, 3), 0.0).y[-1]

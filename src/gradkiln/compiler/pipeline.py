@@ -23,6 +23,7 @@ from gradkiln.compiler.schedule.limits import limit_loops
 from gradkiln.compiler.schedule.memory import plan_memory
 from gradkiln.compiler.schedule.parallel.replicate import replicate_packing
 from gradkiln.compiler.schedule.parallel.tasks import divide_into_tasks
+from gradkiln.compiler.schedule.wide_masks import widen_masks
 from gradkiln.compiler.target import Target
 from gradkiln.compiler.tuning import TUNING, Tuning
 from gradkiln.core.body import Body, map_bodies, reapply, transform
@@ -33,6 +34,7 @@ PASSES = (
     add_polling,
     limit_loops,
     fuse,
+    widen_masks,
     divide_into_tasks,
     replicate_packing,
     tile_products,

@@ -18,10 +18,10 @@ from gradkiln.primitives.elementwise.special import (
     polynomial,
     series_at_two,
 )
-from gradkiln.primitives.elementwise.transcendental import exp, log, log1p, power, sin
+from gradkiln.primitives.elementwise.transcendental import cos, exp, log, log1p, power, sin
+from gradkiln.primitives.special import fits
 from gradkiln.primitives.special.definition import (
     Formula,
-    along_first,
     at_most,
     define_special,
     derivative,
@@ -124,12 +124,28 @@ def _rgamma_slope(x: Node) -> Node:
     return where(x > 0.5, -rgamma(x) * polygamma(at_most(x, _OVERFLOWED), 0), derivative(_rgamma)(x))
 
 
+def _log_sine_ratio(x: Node, step: Node) -> Node:
+    """log|sin(π (x + step)) / sin(πx)|, with all its digits however small the step."""
+    t, s = x - rint(x), step - rint(step)
+    sine, half = sin(t * math.pi), sin(s * (math.pi / 2))
+    change = sin(s * math.pi) / sine * cos(t * math.pi) - half * half * 2
+    return where(absolute(change) < 0.5, log1p(change), log(absolute(_sin_pi(t + s) / sine)))
+
+
 def _betaln(a: Node, b: Node) -> Node:
-    small, large = where(a < b, a, b), where(a < b, b, a)
-    cancels = (small > large * -0.5) & ((large >= LARGE) | (absolute(small) < 0.5))
-    arguments = stacked(where(cancels, 1, large), where(cancels, 1, a + b), small)
-    total = reduce_sum(lgamma(arguments) * along_first([1, -1, 1], a.ndim), [0])
-    return where(equal(large, math.inf) & (small > 0), -large, total - where(cancels, log_rising(large, small), 0))
+    """lgamma(step) + lgamma(start) - lgamma(start + step), where `step` is the smaller in size."""
+    by_a = absolute(a) < absolute(b)
+    step, start = where(by_a, a, b), where(by_a, b, a)
+    # Reflection takes the last two terms to positive arguments, and keeps their sum's rounding from a pole.
+    reflected = start < 0
+    x, move = where(reflected, 1 - start, start), where(reflected, -step, step)
+    sign = where(reflected, scalar(-1, a.dtype), 1)
+    cancels = (move > x * -0.5) & ((x >= LARGE) | (absolute(move) < 0.5))
+    arguments = stacked(where(cancels, 1, x), where(cancels, 1, where(reflected, 1 - (a + b), a + b)), step)
+    signs = stacked(sign, -sign, full(a.shape, 1, a.dtype))
+    total = reduce_sum(lgamma(arguments) * signs, [0]) - where(cancels, log_rising(x, move) * sign, 0)
+    total += where(reflected, _log_sine_ratio(start, step), 0)
+    return where(equal(start, math.inf) & (step > 0), -start, total)
 
 
 def _sum_of_powers(s: Node, q: Node) -> Node:
@@ -156,11 +172,12 @@ def _hurwitz(s: Node, q: Node) -> Node:
 
 
 def _riemann(s: Node) -> Node:
-    reflected = s < -0.125
+    reflected = s < -0.5
     t = at_most(where(reflected, 1 - s, s), 1e4)
     direct = _sum_of_powers(t, t * 0 + 2) + 1
     half = exp(at_most((lgamma(t) - t * math.log(math.tau)) * 0.5, 700))
-    return where(reflected, _sin_pi(s * 0.5) * 2 * direct * half * half, direct)
+    near = polynomial(fits.ZETA, s) / (s - 1)  # Below 1, the terms of the sum are far larger than it is.
+    return where(reflected, _sin_pi(s * 0.5) * 2 * direct * half * half, where(s < 1, near, direct))
 
 
 def _rel_entr(x: Node, y: Node) -> Node:

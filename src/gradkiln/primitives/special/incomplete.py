@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 from gradkiln.core.basics import where, zeros
 from gradkiln.core.node import Node, stop_gradient
@@ -32,14 +33,34 @@ from gradkiln.primitives.special.definition import (
 )
 from gradkiln.primitives.special.gamma import deviance, lgamma1p, log_ratio, log_rising, stirling_error
 
-Tail = tuple[Node, Node]
-"""Whether it is the lower one, and its logarithm."""
-
 _SERIES_REACH = 1.5
 _GAMMA_TERMS, _BETA_TERMS = 23, 56
 _DEPTH = 44
 """The integral ends where the density has fallen by e to this power."""
 _NEWTON_STEPS = 3
+_TINIEST_FACTOR = 1e-300  # Below it, the rest of a tail could overflow.
+
+
+class Tail(NamedTuple):
+    """It is `factor * exp(exponent)`, and at most a half unless the factor is 1.
+
+    The factor is a small shape that the tail is nearly proportional to. In the exponent, the second derivative by that
+    shape would be a difference of two huge terms.
+    """
+
+    is_lower: Node
+    factor: Node
+    exponent: Node
+
+    @property
+    def logarithm(self) -> Node:
+        return self.exponent + log(self.factor)
+
+
+def _factored(shape: Node, is_wanted: Node) -> tuple[Node, Node]:
+    """The shape as a `Tail`'s factor, and the rest of it. One of them is 1."""
+    is_small = is_wanted & (shape < 1) & (shape > _TINIEST_FACTOR)
+    return where(is_small, shape, 1), where(is_small, 1, shape)
 
 
 def _curved(s: Node) -> Node:
@@ -82,12 +103,12 @@ def _gamma_fall(step: Node, gap: Node, x: Node) -> Node:
 
 
 def _gamma_tail(a: Node, x: Node, log_x: Node) -> Tail:
-    log_factorial, gap = lgamma1p(a), x - a
+    log_factorial, gap, is_near = lgamma1p(a), x - a, x <= _SERIES_REACH
+    factor, rest = _factored(a, ~is_near)
     near = a * log_x - log_factorial + _log_series(_GAMMA_TERMS, lambda n, x: x * (-1 / n), a, x)
-    far = (
-        _log_integral(_gamma_fall, absolute(gap), x, gap, x) + _gamma_log_density(a, x, log_factorial - log(a)) + log_x
-    )
-    return (gap < 0) | (x <= _SERIES_REACH), where(x <= _SERIES_REACH, near, far)
+    far = _log_integral(_gamma_fall, absolute(gap), x, gap, x)
+    far += _gamma_log_density(a, x, log_factorial - log(rest)) + log_x
+    return Tail((gap < 0) | is_near, factor, where(is_near, near, far))
 
 
 def _excess(a: Node, b: Node, x: Node) -> Node:
@@ -95,11 +116,11 @@ def _excess(a: Node, b: Node, x: Node) -> Node:
     return b * x - a * (1 - x)
 
 
-def _log_scale(a: Node, b: Node) -> Node:
-    """log(a beta(a, b)), with all its digits as `a` goes to zero."""
-    by_a = (a < 1) | (a < b)
-    step, start = where(by_a, a, b), where(by_a, b, a)
-    return lgamma1p(step) - log_rising(start, step) + where(by_a, 0, log_ratio(a, b))
+def _log_scale(a: Node, b: Node) -> tuple[Node, Node]:
+    """A `Tail`'s factor, and log(factor a beta(a, b)), with all its digits as either shape goes to zero."""
+    by_a = a < b
+    step, start, (factor, rest) = where(by_a, a, b), where(by_a, b, a), _factored(b, ~by_a)
+    return factor, lgamma1p(step) - log_rising(start, step) + where(by_a, 0, log_ratio(a, rest))
 
 
 def _beta_log_density(a: Node, b: Node, x: Node, log_beta: Node) -> Node:
@@ -122,21 +143,21 @@ def _beta_fall(step: Node, gap: Node, total: Node, x: Node) -> Node:
 
 def _beta_tail(a: Node, b: Node, x: Node) -> Tail:
     flipped, a, b, x = _mirrored(a, b, x)
-    scale, gap = _log_scale(a, b), _excess(a, b, x)
+    (by_b, scale), gap, is_near = _log_scale(a, b), _excess(a, b, x), b * x <= _SERIES_REACH
+    by_a, rest = _factored(a, ~is_near)
     near = a * log(x) - scale + _log_series(_BETA_TERMS, lambda n, b, x: (n - b) * x * (1 / n), a, b, x)
     far = _log_integral(_beta_fall, absolute(gap), (a + b) * x * (1 - x), gap, a + b, x)
-    far += _beta_log_density(a, b, x, scale - log(a)) + log(x) + log1p(-x)
-    is_near = b * x <= _SERIES_REACH
-    return ((gap < 0) | is_near) ^ flipped, where(is_near, near, far)
+    far += _beta_log_density(a, b, x, scale - log(rest)) + log(x) + log1p(-x)
+    return Tail(((gap < 0) | is_near) ^ flipped, by_a * by_b, where(is_near, near, far))
 
 
 def _side(tail: Tail, at_start: Node, at_end: Node, upper: bool, logarithm: bool) -> Node:
     """The wanted tail, from the one that was found. The lower one is 0 `at_start`, and 1 `at_end`."""
-    is_lower, found = tail
+    is_lower, own = tail.is_lower, tail.factor * exp(tail.exponent)
     if logarithm:
-        own, other = found, where(found > -math.log(2), log(-expm1(found)), log1p(-exp(found)))
+        own, other = tail.logarithm, where(own > 0.5, log(-expm1(tail.logarithm)), log1p(-own))
     else:  # The derivative of expm1 is exp, so the larger tail has all the digits of the smaller in its slope.
-        own, other = exp(found), -expm1(found)
+        other = where(tail.factor < 1, 1 - own, -expm1(tail.exponent))
     none, whole = (-math.inf, 0) if logarithm else (0, 1)
     value = where(is_lower, other, own) if upper else where(is_lower, own, other)
     return where(at_start, whole if upper else none, where(at_end, none if upper else whole, value))
@@ -169,7 +190,8 @@ def _beta_side(upper: bool, logarithm: bool, a: Node, b: Node, x: Node) -> Node:
 
 def _beta_density(sign: int, a: Node, b: Node, x: Node) -> Node:
     valid, (_, a, b, x) = _beta_is_defined(a, b, x), _mirrored(a, b, x)
-    log_beta = _log_scale(a, b) - log(a)
+    factor, scale = _log_scale(a, b)
+    log_beta = scale - log(a) - log(factor)
     at_zero = power(x, a - 1) * exp(at_most((b - 1) * log1p(-x) - log_beta, 700))
     return nan_unless(valid, where(equal(x, 0), at_zero, exp(_beta_log_density(a, b, x, log_beta))) * sign)
 
@@ -178,7 +200,7 @@ def _log_draw_slope(a: Node, log_x: Node) -> Node:
     """How the logarithm of a quantile of the gamma distribution moves with its shape `a`."""
 
     def log_tail(a: Node, log_x: Node) -> Node:
-        return _gamma_tail(a, exp(log_x), log_x)[1]
+        return _gamma_tail(a, exp(log_x), log_x).logarithm
 
     return -derivative(log_tail, 0)(a, log_x) / derivative(log_tail, 1)(a, log_x)
 
