@@ -1,7 +1,7 @@
 """Keeping the masks of long float64 kernels in 32 bits.
 
-A C compiler fills a vector with the narrowest type in a loop. One byte of a mask thus makes it write eight copies of all
-the float64 arithmetic, which takes it seconds and overflows the registers.
+A C compiler fills a vector with the narrowest type in a loop. One byte of a mask thus makes it write eight copies of
+all the float64 arithmetic, which takes it seconds and overflows the registers.
 """
 
 from __future__ import annotations

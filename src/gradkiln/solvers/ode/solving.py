@@ -112,7 +112,7 @@ class _Solve:
     def _check(self, system: System, inputs: Sequence[Node], status: Node) -> None:
         """Raise if only the derivative's solve failed. One with the same probe as this took the same steps."""
         if not system.rejects and system.probed != self.system.probed:
-            succeeded = wrap(system.split(inputs).controls.succeeded)
+            succeeded = system.split(list(map(wrap, inputs))).controls.succeeded
             for code, message in _FAILURES.items():
                 check(read(~succeeded | (wrap(status) != code)), message, RuntimeError)
 
