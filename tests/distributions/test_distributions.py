@@ -290,3 +290,17 @@ def test_every_count_has_its_probability(n, p):
         counts = np.arange(exact.ppf(1e-4), exact.ppf(1 - 1e-4) + 1).astype(int)
         found, expected = np.bincount(draws.numpy())[counts], exact.pmf(counts) * size
         assert stats.chi2(len(counts)).sf(np.sum((found - expected) ** 2 / expected)) > 1e-4
+
+
+def test_large_counts_keep_their_digits_in_float32():
+    n = 2.0**20
+    for p, x, reference in [
+        (gd.Poisson(n), n + 100, stats.poisson(n).logpmf),
+        (gd.Binomial(n, 0.25), n / 4, stats.binom(n, 0.25).logpmf),
+        (gd.Gamma(n, n), 1.0, stats.gamma(n, 0, 1 / n).logpdf),
+        (gd.Beta(n, n), 0.5, stats.beta(n, n).logpdf),
+        (gd.Dirichlet([n, n]), [0.5, 0.5], stats.dirichlet([n, n]).logpdf),
+    ]:
+        close(p.log_prob(x), np.float32(reference(x)), 1e-6)
+    close(gd.Gamma(n, 1).entropy(), np.float32(stats.gamma(n).entropy()), 1e-6)
+    close(gd.kl_divergence(gd.Gamma(n + 1024, 1), gd.Gamma(n, 1)), np.float32(0.5), 1e-3)

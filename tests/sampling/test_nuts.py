@@ -11,7 +11,7 @@ import gradkiln as gk
 from gradkiln.sampling.adaptation import windows
 from gradkiln.solvers.failures import guarded, is_rejecting
 
-pytestmark = pytest.mark.filterwarnings("ignore:nuts.*divergence")
+pytestmark = pytest.mark.filterwarnings("ignore:nuts.*(divergence|max_tree_depth)")
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -38,7 +38,7 @@ def eight_schools(p, effects):
 
 @pytest.fixture(scope="module")
 def schools():
-    start, lower = {"mean": 0.0, "spread": 1.0, "offsets": [0.0] * 8}, {"mean": None, "spread": 0, "offsets": None}
+    start, lower = {"mean": 0.0, "spread": 1.0, "offsets": [0.0] * 8}, {"spread": 0}
     options = {"args": EFFECTS, "bounds": (lower, None), "num_samples": 10_000, "target_accept_prob": 0.9}
     return nuts(eight_schools, start, **options)
 
@@ -116,6 +116,11 @@ def test_a_seed_decides_the_samples_and_threads_do_not(threads, capsys):
     assert "90150/90150" in capsys.readouterr().err
 
 
+def test_a_variable_without_a_prior_is_reported():
+    with pytest.warns(RuntimeWarning, match="proper prior"):
+        nuts(lambda x: -gk.softplus(-x), 0.0, num_warmup=100, num_samples=50, num_chains=1)
+
+
 def test_an_error_in_a_chain_stops_them_all():
     table = gk.zeros(2, dtype=gk.float64)
     with pytest.raises(IndexError, match="out of range"):
@@ -133,6 +138,7 @@ def test_an_error_in_a_chain_stops_them_all():
         (lambda x: -x * x, np.ones(2), {}, TypeError, r"shape \(2,\); sum its terms"),
         (lambda x: standard(x - gk.random.normal()), 0.0, {}, RuntimeError, "draws random numbers"),
         (standard, 0.0, {"bounds": (0, None)}, ValueError, "on one of its bounds"),
+        (lambda p: p["a"], {"a": 1.0}, {"bounds": ({"b": 0}, None)}, ValueError, "nested and shaped like x0"),
         (standard, 0.0, {"num_samples": 0}, ValueError, "num_samples=0"),
         (standard, 0.0, {"num_chains": 1.5}, ValueError, "num_chains=1.5"),
         (standard, 0.0, {"target_accept_prob": 80}, ValueError, "between 0 and 1"),

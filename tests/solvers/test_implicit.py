@@ -251,3 +251,12 @@ class TestCustomSolvers:
             gk.custom_root(gk.sum, SIDE, lambda f, x: x, lambda g, y: y)
         with pytest.raises(TypeError, match="must return a pair"):
             gk.custom_linear_solve(lambda x: x, SIDE, lambda f, b: b, has_aux=True)
+
+
+def test_a_root_is_found_from_a_stationary_point():
+    assert np.isclose(abs(gk.root(lambda x: x * x - 2, 0.0).x).item(), np.sqrt(2))
+    assert np.isclose(gk.root(lambda x: x**3 + 1e-3, 0.0).x.item(), -0.1)
+    found = gk.root(lambda x: [x[0] ** 2 + x[1] ** 2 - 5, x[0] * x[1] - 2], [0, 0]).x
+    np.testing.assert_allclose(np.sort(np.abs(found.numpy())), [1, 2])
+    with pytest.raises(RuntimeError, match="no root nearby"):
+        gk.root(lambda x: x * x + 1, 0.0)

@@ -195,6 +195,46 @@ def test_many_and_repeated_times_within_one_step():
     assert_allclose([value, slope], [np.exp(-times / 2).sum(), -(times * np.exp(-times / 2)).sum()], rtol=1e-5)
 
 
+def test_dense_output_takes_any_times_and_has_derivatives():
+    times = np.array([[0.3, 1.9], [1.0, 0.3]])
+
+    def at(rate, times):
+        found = solve_ivp(lambda t, y: {"x": -rate * y["x"]}, (2, 0), {"x": np.ones(3)}, dense_output=True)
+        return found.sol(times)["x"]
+
+    exact = np.exp(0.5 * (2 - times))
+    assert_allclose(at(0.5, times), np.broadcast_to(exact, (3, 2, 2)), rtol=1e-5, strict=True)
+    assert at(0.5, 1).shape == (3,)
+    by_rate, by_times = gk.grad(lambda *own: at(*own)[0].sum(), (0, 1))(0.5, times)
+    assert_allclose(by_rate, np.sum((2 - times) * exact), rtol=1e-5)
+    assert_allclose(by_times, -0.5 * exact, rtol=1e-4)
+    with pytest.raises(ValueError, match="within t_span"):
+        at(0.5, 2.1)
+
+
+def test_dense_output_keeps_the_values_of_its_own_solve():
+    rate, start, span = gk.tensor(np.array(1.0)), gk.tensor(np.ones(1)), gk.tensor(np.array([0.0, 1]))
+    found = solve_ivp(lambda t, y: -rate * y, span, start, dense_output=True)
+    for tensor in (rate, start, span):
+        tensor += 1
+    assert_allclose(found.sol(0.5), [math.exp(-0.5)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("times", [np.arange(1, 4) * 0.1, np.linspace(0.1, 0.3, 3, dtype=np.float32)])
+def test_times_may_miss_the_span_by_their_rounding(times):
+    def total(times):
+        return solve_ivp(lambda t, y: -y, (0.1, 0.3), 1.0, t_eval=times).y.sum()
+
+    assert float(times[-1]) > 0.3
+    assert_allclose(gk.grad(total)(times), -np.exp(0.1 - times), rtol=1e-5)
+
+
+@pytest.mark.parametrize("args", [[2, 3], np.array([2.0, 3])])
+def test_arguments_and_tolerances_are_read_as_scipy_reads_them(args):
+    found = solve_ivp(lambda t, y, a, b=1: -a * y / b, (0, 1), [1, 1], args=args, rtol=[1e-1, 1e-10], atol=0)
+    assert_allclose(found.y[:, -1], math.exp(-2 / 3), rtol=1e-9)
+
+
 def test_states_keep_their_nesting_shape_and_type():
     start = {"a": gk.ones((2, 3)), "b": gk.asarray(2.0)}
     found = solve_ivp(lambda t, y: {"a": -y["a"], "b": 1.0}, (0, 1), start, t_eval=np.array([0, 0.5, 1]))
@@ -344,7 +384,10 @@ def test_check_numerics_sees_the_function_and_not_the_solver():
         ({"atol": [1, 2, 3]}, ValueError, "atol gives shape"),
         ({"atol": -1}, ValueError, "atol cannot be negative"),
         ({"max_steps": 0}, ValueError, "at least 1"),
-        ({"dense_output": True}, ValueError, "t_eval"),
+        ({"t_eval": [0.5, 1 + 1e-12]}, ValueError, "within t_span"),
+        ({"y0": gk.ones(2), "t_span": (1.7e9, 1.7e9 + 200)}, ValueError, "float32 cannot resolve"),
+        ({"fun": lambda t, y: np.array([y[1], -y[0]])}, TypeError, "Return the list"),
+        ({"fun": lambda t, y: np.zeros(2).__setitem__(0, y[1])}, ValueError, "zeros_like"),
         ({"events": lambda t, y: y[0]}, ValueError, "terminal = True"),
         ({"events": terminal(lambda t, y: y)}, ValueError, "one number"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -34,6 +35,11 @@ def floats(function: str, *values: Any) -> list[Tensor]:
     return [wrap(node) for node in promoted(function, *values, floats=True)]
 
 
+def in_float64(formula: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """The result has the type of the operands."""
+    return gk.astype(formula(*[gk.astype(operand, gk.float64) for operand in operands]), operands[0].dtype)
+
+
 def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, list | tuple) else is_weak(value)
 
@@ -61,6 +67,8 @@ class Distribution:
     _ranks: ClassVar[Mapping[str, int]] = {}
     """How many of a parameter's last axes belong to one distribution, if any do."""
     _support: ClassVar[Domain] = REAL
+    _cancels: ClassVar[bool] = False
+    """Whether its logarithms are differences of terms that grow with a parameter, which float32 would not survive."""
 
     def __init__(self, batch_shape: Any = (), event_shape: Any = (), validate_args: bool | None = None) -> None:
         self.batch_shape: Shape = as_shape(self._name, batch_shape)
@@ -143,7 +151,7 @@ class Distribution:
         found = getattr(self, f"_{name}", None)
         if found is None:
             raise self._missing(name)
-        return found
+        return functools.partial(in_float64, found) if self._cancels and name in ("log_prob", "entropy") else found
 
     def cdf(self, value: Any) -> Tensor:
         """The probability of a draw up to `value`."""

@@ -354,6 +354,7 @@ class Gamma(_Continuous):
 
     _domains: ClassVar = {"concentration": POSITIVE, "rate": POSITIVE}
     _support = NOT_NEGATIVE
+    _cancels = True
     concentration, rate = parameter("concentration"), parameter("rate")
 
     def __init__(self, concentration: Any, rate: Any, validate_args: bool | None = None) -> None:
@@ -385,6 +386,7 @@ class Beta(_Continuous):
 
     _domains: ClassVar = {"concentration1": POSITIVE, "concentration0": POSITIVE}
     _support = PROBABILITY
+    _cancels = True
     concentration1, concentration0 = parameter("concentration1"), parameter("concentration0")
 
     def __init__(self, concentration1: Any, concentration0: Any, validate_args: bool | None = None) -> None:

@@ -98,6 +98,7 @@ class Binomial(_Trials):
     """The successes among `total_count` trials of `Bernoulli(probs, logits)`. Draws are floats."""
 
     _support = COUNT._replace(text="a whole number from 0 to total_count")
+    _cancels = True
     total_count = parameter("total_count")
 
     def __init__(
@@ -115,12 +116,10 @@ class Binomial(_Trials):
         return gk.astype(default_generator.binomial(n, self._chance(gk.astype(given, gk.float64)), shape), n.dtype)
 
     def _entropy(self, n: Tensor, given: Tensor) -> Tensor:
-        count, wide = gk.astype(n, gk.float64), gk.astype(given, gk.float64)
-
         def log_mass(k: Tensor) -> Tensor:
-            return gk.where(k <= count[..., None], self._log_prob(k, count[..., None], wide[..., None]), -math.inf)
+            return gk.where(k <= n[..., None], self._log_prob(k, n[..., None], given[..., None]), -math.inf)
 
-        return gk.astype(_summed_entropy(log_mass, self._mean(count, wide), self._variance(count, wide)), n.dtype)
+        return _summed_entropy(log_mass, self._mean(n, given), self._variance(n, given))
 
     def _mean(self, n: Tensor, given: Tensor) -> Tensor:
         return n * self._chance(given)
@@ -134,6 +133,7 @@ class Poisson(Distribution):
 
     _domains: ClassVar = {"rate": NOT_NEGATIVE}
     _support = COUNT
+    _cancels = True
     rate = parameter("rate")
 
     def __init__(self, rate: Any, validate_args: bool | None = None) -> None:
@@ -146,8 +146,7 @@ class Poisson(Distribution):
         return gk.astype(default_generator.poisson(rate, shape), rate.dtype)
 
     def _entropy(self, rate: Tensor) -> Tensor:
-        wide = gk.astype(rate, gk.float64)
-        return gk.astype(_summed_entropy(lambda k: self._log_prob(k, wide[..., None]), wide, wide), rate.dtype)
+        return _summed_entropy(lambda k: self._log_prob(k, rate[..., None]), rate, rate)
 
     def _mean(self, rate: Tensor) -> Tensor:
         return rate

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.distributions import continuous, discrete, multivariate
-from gradkiln.distributions.base import Distribution, Independent
+from gradkiln.distributions.base import Distribution, Independent, in_float64
 from gradkiln.distributions.discrete import times_log
 from gradkiln.functions import namespace as gk
 from gradkiln.functions import special
@@ -47,12 +48,13 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     return result if result.shape == shape else gk.broadcast_to(result, shape)
 
 
-def _within(*families: type) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def _within(*families: type[Distribution]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Register a formula of the parameters of p and then those of q."""
 
     def register(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
         for family in families:
-            _RULES[family, family] = lambda p, q: formula(*q._parameters(*p._given.values()))
+            own = functools.partial(in_float64, formula) if family._cancels else formula
+            _RULES[family, family] = lambda p, q, own=own: own(*q._parameters(*p._given.values()))  # type: ignore[misc]
         return formula
 
     return register

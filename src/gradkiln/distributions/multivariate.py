@@ -48,6 +48,7 @@ class Dirichlet(Distribution):
     _domains: ClassVar = {"concentration": Domain("positive", lambda x: gk.all(x > 0, -1))}
     _ranks: ClassVar = {"concentration": 1}
     _support = Domain("shares that sum to 1", lambda x: gk.all(x >= 0, -1) & (gk.abs(gk.sum(x, -1) - 1) < _ROUNDING))
+    _cancels = True
     concentration = parameter("concentration")
 
     def __init__(self, concentration: Any, validate_args: bool | None = None) -> None:

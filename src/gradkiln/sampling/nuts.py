@@ -24,6 +24,7 @@ from gradkiln.tensors import tree
 from gradkiln.tensors.autograd import no_grad
 
 _DEEPEST = 30
+_MOSTLY = 0.5
 _PATIENCE = 0.05
 """In seconds. Chains that end this soon are not worth another thread's copy of the program."""
 
@@ -140,6 +141,12 @@ def nuts(
         warn(
             f"nuts: {divergences} of {num_chains * num_samples} draws ended in a divergence, so the samples may be "
             "biased; raise target_accept_prob, give bounds, or reparameterise the model",
+            RuntimeWarning,
+        )
+    if np.mean(statistics["n_steps"] == 2**max_tree_depth - 1) > _MOSTLY:
+        warn(
+            f"nuts: most draws stopped at max_tree_depth={max_tree_depth}, so the chains may barely move; check that "
+            "every variable has a proper prior, use float64, or try dense_mass=True or a greater depth",
             RuntimeWarning,
         )
     return Chains(target.unpack(rows[..., :size]), statistics, divergences)

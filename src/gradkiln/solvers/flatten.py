@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,17 @@ def _filled(bound: Any, absent: float) -> np.ndarray:
     return np.where(np.equal(array, np.array(None)), absent, array).astype(np.float64)
 
 
+def _completed(bound: Any, start: Any, absent: float) -> Any:
+    """A dict of bounds needs only the names that have one."""
+    if not (isinstance(bound, dict) and isinstance(start, dict) and bound.keys() <= start.keys()):
+        return bound
+    whole = copy.copy(start)
+    for name, part in start.items():
+        given = name in bound
+        whole[name] = _completed(bound[name], part, absent) if given else tree.map_leaves(lambda _: absent, part)
+    return whole
+
+
 def _start(function: str, leaf: Any) -> Node:
     node = node_of(function, leaf, float64 if is_weak(leaf) or _is_numbers(leaf) else None)
     return node if is_float(node.dtype) else cast(node, float64)
@@ -46,7 +58,7 @@ class Packing:
                 f"{function}: called inside {context.scope.name}, but it compiles what it needs by itself; "
                 "call it outside, or write the iteration with gk.scan or gk.while_loop"
             )
-        self.function = function
+        self.function, self._x0 = function, x0
         leaves, self.structure = tree.flatten(x0, _is_numbers)
         self.frozen = {
             place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Parameter) and not leaf.requires_grad
@@ -113,6 +125,7 @@ class Packing:
     def _limit(self, bound: Any, absent: float) -> np.ndarray:
         try:
             uniform = bound is None or is_weak(bound)
+            bound = _completed(bound, self._x0, absent)
             parts = [bound] * len(self.types) if uniform else self._free(self.structure.flatten_up_to(bound))
             arrays = [np.broadcast_to(_filled(part, absent), shape) for part, (shape, _) in zip(parts, self.types)]
             return np.concatenate([array.ravel() for array in arrays])

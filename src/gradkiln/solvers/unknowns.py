@@ -19,6 +19,11 @@ from gradkiln.transforms.closures import Converted, body_of, call, convert
 from gradkiln.transforms.differentiation import stop_gradient
 from gradkiln.transforms.tracing import with_tensors
 
+_PORTING = (
+    "the function gets tensors that have no values. Return the list [a, b] in place of np.array([a, b]), fill "
+    "gk.zeros_like(y) in place of np.zeros(n), and write A @ y for A.dot(y) and gk.sin for math.sin"
+)
+
 
 def _is_numbers(value: Any) -> bool:
     """Whether it is a list or tuple of single numbers, which stands for one array as in SciPy."""
@@ -42,6 +47,12 @@ def extra_arguments(name: str, args: Any) -> tuple[Any, ...]:
     """One argument needs no tuple. NumPy arrays become tensors, which a traced tensor can index."""
     extra: tuple[Any, ...] = with_tensors(name, () if args is None else args if isinstance(args, tuple) else (args,))
     return extra
+
+
+def unpacked_arguments(name: str, args: Any) -> tuple[Any, ...]:
+    """For the functions whose namesakes in SciPy also take a list or an array as several arguments."""
+    is_several = isinstance(args, list) or (isinstance(args, Tensor | np.ndarray) and args.ndim > 0)
+    return extra_arguments(name, tuple(args) if is_several else args)
 
 
 def relative_tolerance(role: str, given: Any, dtype: DType) -> Tensor:
@@ -122,7 +133,12 @@ class Unknowns:
         """
 
         def on_vector(*inputs: Tensor) -> Tensor:
-            result = (ravel or self.raveled)(function(*inputs[:-1], self.nested(inputs[-1])))
+            try:
+                result = (ravel or self.raveled)(function(*inputs[:-1], self.nested(inputs[-1])))
+            except (TypeError, ValueError) as error:  # NumPy wraps the refusal when it fills an array.
+                if f"{self.name} is being traced" in f"{error} {error.__cause__}":
+                    error.add_note(f"{self.name}: {_PORTING}")
+                raise
             return gk.astype(result, np.promote_types(result.dtype, self.vector.dtype))
 
         while True:  # The type only widens, so this ends.

@@ -16,7 +16,7 @@ from gradkiln.functions import namespace as gk
 from gradkiln.solvers.failures import guarded, is_rejecting, rejecting_failures
 from gradkiln.solvers.implicit.krylov import gmres
 from gradkiln.solvers.implicit.roots import dense_solve
-from gradkiln.solvers.unknowns import Unknowns, extra_arguments, iterated, norm, relative_tolerance
+from gradkiln.solvers.unknowns import Unknowns, iterated, norm, relative_tolerance, unpacked_arguments
 from gradkiln.tensors.tensor import Tensor, read
 from gradkiln.transforms.closures import convert
 from gradkiln.transforms.control_flow import while_loop
@@ -57,7 +57,7 @@ def fixed_point(func: Callable[..., Any], x0: Any, args: Any = (), xtol: Any = N
     """
     if operator.index(maxiter) < 1:
         raise ValueError(f"fixed_point: got maxiter={maxiter}; it must be at least 1")
-    rejects, extra = is_rejecting(), extra_arguments("fixed_point", args)
+    rejects, extra = is_rejecting(), unpacked_arguments("fixed_point", args)
     unknowns = Unknowns("fixed_point", "x0", x0)
     function = unknowns.traced(lambda x: func(x, *extra))
     tolerance = relative_tolerance("fixed_point: xtol", xtol, unknowns.vector.dtype)

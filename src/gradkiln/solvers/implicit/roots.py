@@ -105,21 +105,25 @@ def _search(function: Callable[[Tensor], Tensor], x0: Tensor, tol: Tensor, limit
 
         newton = cond(gk.all(gk.isfinite(exact)), lambda: exact, damped)
         radius = gk.where(now.steps > 0, now.radius, _FIRST_RADIUS * gk.maximum(norm(x / units), length))
-        move = _dogleg(jacobian, residuals, newton, radius)
+        # At a stationary point, as 0 is of x² - 2, the model has no way down. Ever shorter steps then look for one.
+        is_flat = gk.all(residuals @ jacobian == 0) & (length > 0)
+        aside = gk.sqrt(gk.arange(x.shape[0], dtype=x.dtype) + 1) * gk.where(now.steps % 2 == 0, radius, -radius)
+        move = gk.where(is_flat, aside / x.shape[0], _dogleg(jacobian, residuals, newton, radius))
         trial = x + move * units
         reached = function(trial) / heights
         predicted = 1 - (norm(residuals + jacobian @ move) / length) ** 2
-        quality = (1 - (norm(reached) / length) ** 2) / predicted
+        quality = (1 - (norm(reached) / length) ** 2) / gk.where(is_flat, 1, predicted)
         # Judged by the next Newton step, progress in one equation is not hidden by the rounding of another.
         contracts = (norm(exact) <= radius) & (norm(solve(jacobian, reached)) <= _CONTRACTION * norm(exact))
-        is_taken = contracts | ((quality > _ENOUGH) & (predicted > 0))
+        is_taken = contracts | ((quality > _ENOUGH) & (is_flat | (predicted > 0)))
         radius = gk.where(contracts | (quality > _GOOD), gk.maximum(radius, 2 * norm(move)), radius)
         radius = gk.where(contracts | (quality > _POOR), radius, _POOR * norm(move))
 
         sizes = gk.maximum(abs(x), math.sqrt(epsilon) * abs(x0))  # No number is within a fraction of itself from zero.
         is_close = (norm(exact) <= tol * norm(sizes / units)) & gk.all(abs(residuals) <= tol * (abs(unscaled) @ sizes))
         is_rounding = gk.all(abs(residuals) <= _ROUNDINGS * epsilon * (abs(unscaled) @ abs(x)))
-        is_stalled = ~is_taken & (~(predicted > epsilon) | gk.all(trial == x))
+        is_level = gk.where(is_flat, norm(reached) == length, ~(predicted > epsilon))
+        is_stalled = ~is_taken & (is_level | gk.all(trial == x))
         status = gk.where(is_stalled, _STALLED, gk.where(now.steps + 1 < limit, _RUNNING, _OUT_OF_STEPS))
         status = gk.where(is_rounding | (is_close & (contracts | is_stalled)), _FOUND, status)
         x, residuals = gk.where(is_taken, trial, x), gk.where(is_taken, reached, residuals)

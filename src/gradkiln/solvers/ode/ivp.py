@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,12 @@ from gradkiln.core.dtypes import DType, bool_
 from gradkiln.functions import namespace as gk
 from gradkiln.solvers.failures import guarded, is_rejecting
 from gradkiln.solvers.ode import marching
-from gradkiln.solvers.ode.events import solve_to_event, traced_event
+from gradkiln.solvers.ode.events import Event, solve_to_event, traced_event
 from gradkiln.solvers.ode.methods import EXPLICIT, STIFF
 from gradkiln.solvers.ode.solving import solve
 from gradkiln.solvers.ode.system import Controls, Operands, System
-from gradkiln.solvers.unknowns import Unknowns, as_floats, extra_arguments, require
+from gradkiln.solvers.unknowns import Unknowns, as_floats, require, unpacked_arguments
+from gradkiln.tensors import tree
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.closures import body_of, call
 from gradkiln.transforms.differentiation import stop_gradient
@@ -27,7 +29,9 @@ _METHODS = {
     **dict.fromkeys(("explicit", "rk45", "rk23", "dop853"), EXPLICIT),
     **dict.fromkeys(("stiff", "radau", "bdf", "lsoda"), STIFF),
 }
-_BAD_START, _BAD_TIMES, _BAD_SPAN = -3, -4, -5
+_BAD_START, _BAD_TIMES, _BAD_SPAN, _COARSE_SPAN = -3, -4, -5, -6
+_ROUNDINGS = 4  # By which a time may lie outside the span, as the last of np.arange(0, 0.31, 0.1) does.
+_BLUR = 1e-4  # The fraction of the span by which rounding to the type of y may move its ends.
 _MESSAGES = {
     marching.FINISHED: "the solver reached the last time",
     marching.AT_EVENT: "an event ended the solve",
@@ -40,8 +44,9 @@ _MESSAGES = {
         "the tolerances"
     ),
     _BAD_START: "y0, or the function's result at the start, holds NaN or infinity; start where both are finite",
-    _BAD_TIMES: "t_eval must lie within t_span, in order from its start to its end; sort it, or widen t_span",
+    _BAD_TIMES: "times must lie within t_span, and t_eval be in order from its start to its end; sort or widen them",
     _BAD_SPAN: "t_span must be finite; to run until an event, pass a late end",
+    _COARSE_SPAN: "times take the type of y0, and float32 cannot resolve t_span; count from its start, or use float64",
 }
 
 
@@ -62,6 +67,8 @@ class OdeResult(NamedTuple):
     """For each event, its time with shape (1,). That is NaN unless it ended the solve."""
     y_events: list[Any] | None
     """For each event, the solution then, with a first axis of size 1."""
+    sol: Callable[[Any], Any] | None = None
+    """With `dense_output=True`, the solution as a function of a time, or of an array of times in any order."""
 
     @property
     def message(self) -> str:
@@ -69,19 +76,24 @@ class OdeResult(NamedTuple):
         return _MESSAGES[int(self.status)]
 
 
-def _times(t_span: Any, t_eval: Any, dtype: DType) -> tuple[Tensor, Tensor]:
-    span = gk.astype(as_floats(t_span), dtype)
+def _span(t_span: Any) -> Tensor:
+    span = as_floats(t_span)
     if span.shape != (2,):
         raise ValueError(f"solve_ivp: t_span has shape {span.shape}; pass (start, end), and other times as t_eval=")
-    times = span if t_eval is None else gk.astype(as_floats(t_eval), dtype)
-    if times.ndim != 1 or not times.shape[0]:
-        raise ValueError(f"solve_ivp: t_eval has shape {times.shape}; pass a vector of at least one time")
-    return span, times
+    return span
 
 
-def _absolute_tolerance(atol: Any, unknowns: Unknowns) -> Tensor:
-    is_number = not isinstance(atol, list | tuple | dict) and getattr(atol, "shape", ()) == ()
-    return gk.astype(as_floats(atol) if is_number else unknowns.raveled(atol, "atol"), unknowns.vector.dtype)
+def _within(span: Tensor, times: Tensor, dtype: DType) -> Tensor:
+    """`times` in that type, where those that miss the span only by rounding have become its ends."""
+    epsilon = max(float(np.finfo(own).eps) for own in (span.dtype, times.dtype))
+    span, times = stop_gradient(gk.astype(span, dtype)), gk.astype(times, dtype)
+    excess = stop_gradient(times - gk.clip(times, gk.min(span), gk.max(span)))
+    return times - gk.where(abs(excess) <= _ROUNDINGS * epsilon * stop_gradient(abs(times)), excess, 0)
+
+
+def _tolerance(role: str, value: Any, unknowns: Unknowns) -> Tensor:
+    is_number = not isinstance(value, list | tuple | dict) and getattr(value, "shape", ()) == ()
+    return gk.astype(as_floats(value) if is_number else unknowns.raveled(value, role), unknowns.vector.dtype)
 
 
 def _positive(role: str, value: Any, dtype: DType) -> Tensor:
@@ -116,39 +128,39 @@ def solve_ivp(
 
     `method` is "RK45", an explicit method of order 5, or "stiff", an implicit one of order 5 that uses the exact
     Jacobian. "RK23" and "DOP853" select the first, and "Radau", "BDF" and "LSODA" the second. Each step's error is kept
-    below `atol + rtol * abs(y)`; the defaults are a thousandth of SciPy's. `atol` may be shaped like `y0`.
+    below `atol + rtol * abs(y)`; the defaults are a thousandth of SciPy's. Both may be shaped like `y0`.
 
     `events` is a function `event(t, y, *args)` or a list of them, each with the attribute `terminal = True` and
     perhaps a `direction`. The first to cross zero ends the solve.
 
     A solve that fails, or needs more than `max_steps` steps, raises RuntimeError, except under
-    `gk.rejecting_failures()`. `dense_output` and `vectorized` must be false.
+    `gk.rejecting_failures()`. With `dense_output=True` the result's `sol(t)` gives the solution at any times within
+    the span, by taking the same steps again. `vectorized` must be false.
     """
     chosen = _METHODS.get(method.lower()) if isinstance(method, str) else None
     if chosen is None:
         raise ValueError(
             f"solve_ivp: unknown method {method!r:.40}; choose 'RK45' or 'stiff', and pass t_eval= by name"
         )
-    if dense_output:
-        raise ValueError("solve_ivp: dense_output=True is not supported; pass the times that you need as t_eval=")
     if vectorized:
         raise ValueError("solve_ivp: vectorized=True is not supported, nor needed; write the function for one state")
     if operator.index(max_steps) < 1:
         raise ValueError(f"solve_ivp: got max_steps={max_steps}; it must be at least 1")
-    rejects, extra, unknowns = is_rejecting(), extra_arguments("solve_ivp", args), Unknowns("solve_ivp", "y0", y0)
+    rejects, extra, unknowns = is_rejecting(), unpacked_arguments("solve_ivp", args), Unknowns("solve_ivp", "y0", y0)
     right_side = unknowns.traced(lambda t, y: fun(t, y, *extra), numbers=1)
     y = unknowns.vector
     functions = [] if events is None else list(events) if isinstance(events, list | tuple) else [events]
     traced_events = [traced_event(function, unknowns, extra) for function in functions]
 
-    span, times = _times(t_span, t_eval, y.dtype)
+    given_span = _span(t_span)
+    span = gk.astype(given_span, y.dtype)
     start, state = span[0], chosen.start(right_side, span[0], y)
     with setting(observer=None):  # What follows makes NaN and infinities on purpose.
         direction = gk.where(span[1] < start, -gk.ones_like(start), 1)
-        is_ordered = gk.all(direction * gk.diff(gk.concat([span[:1], times, span[1:]])) >= 0)
+        length = abs(given_span[1] - given_span[0])
         flaws = {
             _BAD_SPAN: ~gk.all(gk.isfinite(span)),
-            _BAD_TIMES: ~is_ordered,
+            _COARSE_SPAN: gk.any(abs(span - given_span) > _BLUR * length) & (length > 0),
             _BAD_START: ~gk.all(gk.isfinite(y) & gk.isfinite(right_side(start, y))),
         }
         # An empty span still takes a step, whose interpolant gives the derivatives by the times.
@@ -158,31 +170,68 @@ def solve_ivp(
             direction,
             nudge if first_step is None else _positive("first_step", first_step, y.dtype),
             _positive("max_step", max_step, y.dtype),
-            _positive("rtol", rtol, y.dtype),
-            _absolute_tolerance(atol, unknowns),
-            ~gk.any(gk.stack(list(flaws.values()))),
-            gk.zeros((), dtype=bool_),
+            _tolerance("rtol", rtol, unknowns),
+            _tolerance("atol", atol, unknowns),
+            *[gk.zeros((), dtype=bool_)] * 2,
         )
+        require(controls.rtol > 0, "solve_ivp: rtol must be positive")
         require(controls.atol >= 0, "solve_ivp: atol cannot be negative")
-        system = System(right_side.body, chosen, operator.index(times.shape[0]), operator.index(max_steps), rejects)
-        operands = Operands(stop_gradient(controls), [start, times, *map(wrap, right_side.constants)], state)
+        system = System(right_side.body, chosen, 2, operator.index(max_steps), rejects)
+        operands = Operands(stop_gradient(controls), [start, span, *map(wrap, right_side.constants)], state)
         if first_step is None:
             operands = _with_first_step(system, operands)
+    problem = _Problem(unknowns, system, operands, traced_events, flaws, gk.copy(given_span))
+    times = given_span if t_eval is None else as_floats(t_eval)
+    if times.ndim != 1 or not times.shape[0]:
+        raise ValueError(f"solve_ivp: t_eval has shape {times.shape}; pass a vector of at least one time")
+    return problem.solved(times)._replace(sol=problem.solution if dense_output else None)
 
-        t_events = y_events = None
-        if traced_events:
-            solved, times, t_events, at_events = solve_to_event(system, operands, traced_events)
-            y_events = [unknowns.nested(vectors, 1) for vectors in at_events]
-        else:
-            solved = solve(system, operands)
-        status = solved.status
-        for code, is_flawed in flaws.items():
-            status = gk.where(is_flawed, code, status)
-            if not rejects:  # Otherwise the start and the times may be a trial point's.
-                require(~is_flawed, f"solve_ivp: {_MESSAGES[code]}")
-        failures = {f"solve_ivp: {text}": status == code for code, text in _MESSAGES.items() if code < 0}
-        values, t_events = guarded((solved.values, t_events), failures, rejects)
-    return OdeResult(gk.copy(times), unknowns.nested(values.T), status >= 0, status, solved.steps, t_events, y_events)
+
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    """All of a solve but the times of its outputs, which do not change the steps."""
+
+    unknowns: Unknowns
+    system: System
+    operands: Operands
+    events: list[Event]
+    flaws: dict[int, Tensor]
+    """Whether the input deserves each of these statuses."""
+    span: Tensor
+
+    def solved(self, given: Tensor) -> OdeResult:
+        controls, (start, span, *closed_over), state = self.operands
+        with setting(observer=None):
+            times = _within(self.span, given, start.dtype)
+            is_ordered = gk.all(controls.direction * gk.diff(gk.concat([span[:1], times, span[1:]])) >= 0)
+            flaws = {**self.flaws, _BAD_TIMES: ~is_ordered}
+            controls = controls._replace(succeeded=~gk.any(gk.stack(list(flaws.values()))))
+            system = replace(self.system, outputs=operator.index(times.shape[0]))
+            operands, t_events, y_events = Operands(controls, [start, times, *closed_over], state), None, None
+            if self.events:
+                solved, times, t_events, at_events = solve_to_event(system, operands, self.events)
+                y_events = [self.unknowns.nested(vectors, 1) for vectors in at_events]
+            else:
+                solved = solve(system, operands)
+            status = solved.status
+            for code, is_flawed in flaws.items():
+                status = gk.where(is_flawed, code, status)
+                if not system.rejects:  # Otherwise the start and the times may be a trial point's.
+                    require(~is_flawed, f"solve_ivp: {_MESSAGES[code]}")
+            failures = {f"solve_ivp: {text}": status == code for code, text in _MESSAGES.items() if code < 0}
+            values, t_events = guarded((solved.values, t_events), failures, system.rejects)
+        y = self.unknowns.nested(values.T)
+        return OdeResult(gk.copy(times), y, status >= 0, status, solved.steps, t_events, y_events)
+
+    def solution(self, t: Any) -> Any:
+        """The solution, with the axes of `t` last."""
+        given = as_floats(t)
+        if not given.size:
+            raise ValueError(f"solve_ivp: sol got times of shape {given.shape}; pass at least one")
+        times = given.reshape(-1)
+        order = gk.argsort(self.operands.controls.direction * times)
+        back = gk.argsort(order).reshape(given.shape)
+        return tree.map_leaves(lambda part: part[..., back], self.solved(times[order]).y)
 
 
 def _with_first_step(system: System, operands: Operands) -> Operands:
