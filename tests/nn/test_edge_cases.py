@@ -213,7 +213,7 @@ MISTAKES = [
     (lambda: nn.Softmax()(ones(1, 2, 3)), TypeError, "dim=-1"),
     (lambda: nn.Embedding(3, 2)(ones(2)), TypeError, "needs integers"),
     (lambda: nn.Embedding(3, 2)([-1]), IndexError, "embedding: index -1"),
-    (lambda: nn.Embedding(3, 2, sparse=True), NotImplementedError, "sparse"),
+    (lambda: nn.Embedding(3, 2, max_norm=1.0), NotImplementedError, "max_norm"),
     (lambda: nn.Conv2d(3, 4, 3)(ones(2, 8, 8, 3)), ValueError, "channels come before"),
     (lambda: nn.Conv2d(1, 1, 3)(ones(8, 8)), ValueError, r"\(batch, channels, height, width\)"),
     (lambda: nn.Conv2d(1, 1, 5)(ones(1, 4, 8)), ValueError, "conv2d.*does not fit"),

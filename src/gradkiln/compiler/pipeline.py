@@ -10,6 +10,7 @@ from gradkiln.compiler.ir.statements import Product, Statement, all_blocks
 from gradkiln.compiler.ir.verify import verify
 from gradkiln.compiler.lowering.rules import lower
 from gradkiln.compiler.matmul.tiling import tile_products
+from gradkiln.compiler.rewrites.attention import definition_for_the_cpu
 from gradkiln.compiler.rewrites.blocked_linalg import block_triangles
 from gradkiln.compiler.rewrites.lanes import run_in_lanes
 from gradkiln.compiler.rewrites.loop_motion import inline_constants, merge_and_prune, move_products
@@ -86,13 +87,16 @@ def _shape_for_kernels(body: Body, tuning: Tuning) -> Body:
 def optimize(body: Body, tuning: Tuning = TUNING) -> Body:
     """The passes on the graph."""
     with pristine(recording=0):
-        body = decompose(body)
+        body = decompose(body, definition_for_the_cpu)
         body = simplify(body, tuning) if _has_scans(body) else body  # Equal loops must have the same operands.
         return _shape_for_kernels(_restructure(run_in_lanes(_merge_loops(body), tuning), tuning), tuning)
 
 
 def compile_body(body: Body, updates: Mapping[int, int], target: Target, offload: Offload | None = None) -> Program:
     """`updates` maps an output to the input that it overwrites."""
+    if target.is_gpu:
+        with pristine(recording=0):
+            body = decompose(body)
     program = lower(optimize(body, target.tuning), updates, target)
     if offload is not None:
         for block in all_blocks(program.statements):

@@ -1,4 +1,4 @@
-"""From random words to draws: the mixer, and the distributions whose draws take a varying number of words.
+"""From random words to draws: the distributions whose draws take a varying number of words.
 
 For those, each element takes one word of the stream as the key of a stream of its own. So its draw does not depend on
 how many attempts the others need, and a generator moves on by a known amount. All floats here are float64.
@@ -12,13 +12,13 @@ from collections.abc import Callable
 
 from gradkiln.core.basics import cast, full, where, zeros
 from gradkiln.core.body import trace_body
-from gradkiln.core.dtypes import DType, bool_, float32, float64, int32, int64, uint64
+from gradkiln.core.dtypes import bool_, float64, int64, uint64
 from gradkiln.core.node import Node, apply, scalar, stop_gradient
 from gradkiln.primitives.arrays.reductions import reduce_sum
 from gradkiln.primitives.control.loops import while_loop
 from gradkiln.primitives.elementwise.arithmetic import floor, is_finite, minimum
-from gradkiln.primitives.elementwise.logic import bitwise_right_shift
 from gradkiln.primitives.elementwise.transcendental import cos, exp, log, log1p, sqrt
+from gradkiln.primitives.elementwise.words import mix, unit_interval
 from gradkiln.primitives.special.gamma import log_rising
 from gradkiln.primitives.special.incomplete import LOG_GAMMA_DRAW
 
@@ -31,18 +31,6 @@ Uniform = Callable[[], Node]
 _WORDS_PER_ATTEMPT = 4
 _SMALL_MEAN = 10
 """Below this a count is found by adding up probabilities."""
-
-
-def mix(word: Node) -> Node:
-    word = (word ^ bitwise_right_shift(word, 30)) * 0xBF58476D1CE4E5B9
-    word = (word ^ bitwise_right_shift(word, 27)) * 0x94D049BB133111EB
-    return word ^ bitwise_right_shift(word, 31)
-
-
-def unit_interval(word: Node, dtype: DType) -> Node:
-    """The word's top bits as a float in [0, 1). Vector units convert signed integers best."""
-    bits, integer = (24, int32) if dtype == float32 else (53, int64)
-    return cast(cast(bitwise_right_shift(word, 64 - bits), integer), dtype) * 2.0**-bits
 
 
 def _open_interval(word: Node) -> Node:

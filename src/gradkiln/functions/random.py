@@ -23,7 +23,7 @@ from gradkiln.core.locking import holding
 from gradkiln.core.node import Node, RunTimeValue, scalar, stop_gradient
 from gradkiln.core.shapes import Shape, as_shape, broadcast_shapes, normalize_axis
 from gradkiln.functions import draws
-from gradkiln.functions.draws import GAMMA, mix, unit_interval
+from gradkiln.functions.draws import GAMMA
 from gradkiln.functions.indexing import take_along
 from gradkiln.primitives.arrays.cumulative import running_sum
 from gradkiln.primitives.arrays.indexing import checked_index
@@ -34,6 +34,7 @@ from gradkiln.primitives.control.host import check
 from gradkiln.primitives.elementwise.arithmetic import absolute, floor, minimum
 from gradkiln.primitives.elementwise.logic import bitwise_right_shift, equal
 from gradkiln.primitives.elementwise.transcendental import cos, exp, log, log1p, sigmoid, sqrt
+from gradkiln.primitives.elementwise.words import mix, unit_interval
 from gradkiln.tensors.operands import eagerly, is_weak, node_of, promoted
 from gradkiln.tensors.scope import StreamPosition, lanes
 from gradkiln.tensors.stateful import Stateful
@@ -139,20 +140,22 @@ class Generator(Stateful):
         assign(self.counter, start + count)
         return start
 
-    def _words(self, shape: Shape) -> Node:
-        """The next words of the stream.
+    def _reserve(self, count: Any) -> tuple[Node, Node]:
+        """The first of so many words of the stream before it is mixed, and the step from each to the next.
 
         The examples of a `vmap` take turns, word by word, and so share none even if some draw more than others.
         """
-        count = math.prod(shape)
         offset, stride = scalar(0, uint64), 1
         for lane, size in lanes()[self._private_lanes :]:
             offset = offset + cast(read(lane), uint64) * size_value(stride, uint64)
             stride = stride * size
         lock = _counter_locks.setdefault(os.getpid(), threading.RLock())
         start = holding(lock, self._advance, size_value(count * stride, uint64))
-        first = read(self.key) + (start + (offset + 1)) * GAMMA
-        return mix(reshape(iota(count, uint64), shape) * (size_value(stride, uint64) * GAMMA) + first)
+        return read(self.key) + (start + (offset + 1)) * GAMMA, size_value(stride, uint64) * GAMMA
+
+    def _words(self, shape: Shape) -> Node:
+        first, step = self._reserve(count := math.prod(shape))
+        return mix(reshape(iota(count, uint64), shape) * step + first)
 
     def _uniform(self, shape: Shape, dtype: DType) -> Node:
         return unit_interval(self._words(shape), dtype)

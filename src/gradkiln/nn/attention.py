@@ -17,14 +17,14 @@ from gradkiln.nn import functional, init
 from gradkiln.nn.arguments import check_choice, float_type, refuse, whole_number
 from gradkiln.nn.basic import Dropout, Linear
 from gradkiln.nn.containers import ModuleList
-from gradkiln.nn.functional.attention import attention_weights, mask_node
+from gradkiln.nn.functional.attention import attention_weights, long_attention, mask_node, may_be_long
 from gradkiln.nn.functional.dense import project
-from gradkiln.nn.functional.noise import drop
+from gradkiln.nn.functional.noise import drop, drops
 from gradkiln.nn.layer import Layer, OptionalParameter, Rate
 from gradkiln.nn.module import Module
 from gradkiln.nn.normalization import LayerNorm
 from gradkiln.primitives.arrays.contraction import contract
-from gradkiln.primitives.arrays.movement import slice_axis
+from gradkiln.primitives.arrays.movement import slice_axis, transpose
 from gradkiln.tensors.operands import as_tensor, eagerly, node_of
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
@@ -139,7 +139,15 @@ class MultiheadAttention(Layer):
 
         queries, keys, values = (reshape(x, (*x.shape[:-1], heads, self.head_dim)) for x in projected)
         by_query, by_key, pairs = layout + "hd", layout.replace("t", "k") + "hd", "n" * len(batch) + "htk"
-        scores = contract(queries, keys, by_query, by_key, pairs) * (1 / math.sqrt(self.head_dim))
+        factor = 1 / math.sqrt(self.head_dim)
+        if not need_weights and may_be_long(queries, lengths[1]):
+            by_head = pairs.replace("k", "d")
+            parts = [transpose(x, list(map(by_query.index, by_head))) for x in (queries * factor, keys, values)]
+            rate = self._dropout if drops(self._dropout, self.training) else None
+            found = long_attention(parts[0], parts[1], parts[2], masks, is_causal, rate)
+            found = reshape(transpose(found, list(map(by_head.index, by_query))), projected[0].shape)
+            return self.out_proj(wrap(found)), None
+        scores = contract(queries, keys, by_query, by_key, pairs) * factor
         weights = drop(attention_weights(scores, masks, is_causal), self._dropout, self.training)
         output = self.out_proj(wrap(reshape(contract(weights, values, pairs, by_key, by_query), projected[0].shape)))
         if not need_weights:

@@ -49,7 +49,10 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
-    """A table with one trained row for each integer. Row `padding_idx` starts at zero and gets no gradient."""
+    """A table with one trained row for each integer. Row `padding_idx` starts at zero and gets no gradient.
+
+    The gradient is kept as the rows that were looked up and reads as a dense tensor, whatever `sparse` says.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class Embedding(Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        refuse("Embedding", "leave it out", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+        refuse("Embedding", "leave it out", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.weight = self._parameter((num_embeddings, embedding_dim), device, dtype)
         self.padding_idx = None if padding_idx is None else padding_row("Embedding", padding_idx, num_embeddings)

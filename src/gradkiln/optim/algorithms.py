@@ -8,20 +8,24 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import cast, full, where, zeros
+from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import DType, float32, float64
 from gradkiln.core.formula import formula
 from gradkiln.core.node import Node, scalar
 from gradkiln.optim.groups import ParamGroup
 from gradkiln.optim.numbers import Number, as_node, number_in, raised, square_root
 from gradkiln.optim.optimizer import Optimizer, Params, State, zero_state
+from gradkiln.optim.rows import add_to_rows, summed
 from gradkiln.primitives.elementwise.arithmetic import absolute, maximum
 from gradkiln.primitives.elementwise.transcendental import sqrt
 from gradkiln.tensors.operands import Scalar, eagerly
+from gradkiln.tensors.rows import Rows, rows_of
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.tensors.writing import assign
 
 _SMALLEST_NORMAL = {dtype: scalar(np.finfo(dtype).smallest_normal, dtype) for dtype in (float32, float64)}
 _ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_TABLE_ROWS_FOR_A_LOOKUP = 8  # In a smaller table, updating every row is as quick as sorting the lookups.
 _FEWEST_SAMPLES = 5  # RAdam uses the variance only when it rests on more than this.
 
 
@@ -84,6 +88,11 @@ def _pushed(state: State, push: Node, momentum: Number) -> Node:
     return where(momentum > 0, after, push)
 
 
+def _are_few(rows: Rows) -> bool:
+    count = rows.indices.shape[0]
+    return not has_dims((count, rows.shape)) and 0 < count * _TABLE_ROWS_FOR_A_LOOKUP <= rows.shape[0]
+
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with momentum (plain or Nesterov's) and weight decay."""
 
@@ -114,6 +123,11 @@ class SGD(Optimizer):
         return zero_state(parameter, "momentum_buffer") if group["momentum"] else {}
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        is_plain = not (group["momentum"] or group["weight_decay"]) and group.cycled_momentum is None
+        if is_plain and (rows := rows_of(gradient)) is not None and _are_few(rows):
+            indices, slopes = summed(rows, group)
+            add_to_rows(parameter, indices, lambda _: -(slopes * as_node(number_in(group.rate), slopes.dtype)))
+            return
         value = read(parameter)
         direction = slope = _slope(value, gradient, group, group["weight_decay"])
         if (momentum := _momentum(group, value.dtype)) is not None:

@@ -14,6 +14,7 @@ from gradkiln.primitives.arrays import (
     transfer,
     windows,
 )
+from gradkiln.primitives.attention import whole
 from gradkiln.primitives.control import branches, calls, custom, host, loops
 from gradkiln.primitives.elementwise import arithmetic, logic, special, transcendental
 from gradkiln.primitives.linalg import (

@@ -40,14 +40,10 @@ class Writes:
     def aliased(self, state: Sequence[Tensor], leaves: Sequence[Any]) -> set[Tensor]:
         """The tensors that a trace must know by their identity for its writes to be right."""
         # A write through a gradient that is held elsewhere, or through an attribute that shares its memory.
-        found = {
-            owner._grad
-            for owner in self.gradients_edited
-            if owner._grad is not None and owner._grad is not owner._grad_cell and _is_held(owner)
-        }
+        found: set[Any] = {owner._grad for owner in self.gradients_edited if _is_there(owner._grad) and _is_held(owner)}
         found |= {owner._grad for owner in self.gradients_added_to if owner._grad is not None and owner._grad._view}
         found |= {state[number] for number in self.by_attribute if _is_shared(state[number])}
-        gradients: list[Any] = [owner._grad for owner in self.gradients_read if owner._grad is not owner._grad_cell]
+        gradients: list[Any] = [owner._grad for owner in self.gradients_read]
         tensors = [*state, *[leaves[position] for position in self.tensors], *filter(_is_there, gradients)]
         uses = collections.Counter(map(root_of, tensors))
         written = self.roots(state) | {root_of(leaves[position]) for position in self.arguments}
@@ -60,7 +56,7 @@ class Writes:
 
 
 def _is_there(tensor: Tensor | None) -> bool:
-    return tensor is not None
+    return tensor is not None and not tensor._is_reused
 
 
 def _is_held(owner: Any) -> bool:

@@ -34,7 +34,7 @@ from gradkiln.tensors.cell import Cell, holding_all, in_order, ring_cell
 from gradkiln.tensors.scope import ABSENT, attributes
 from gradkiln.tensors.sharing import root_of
 from gradkiln.tensors.stateful import announce_attribute
-from gradkiln.tensors.tensor import Tensor, as_leaf, device_of, is_leaf, read, rebind, wrap
+from gradkiln.tensors.tensor import Tensor, as_leaf, device_of, is_leaf, own_grad, read, rebind, wrap
 from gradkiln.tensors.writing import assign, require_writable, unshare
 
 MISS: Any = object()
@@ -92,6 +92,7 @@ class Binding:
         )
         self._gradients_before, self._gradients_after = trace.gradients_before, trace.gradients_after
         self._gradients_pinned, self._gradient_values = trace.gradients_pinned, trace.gradient_values
+        self._row_cells = trace.row_cells
         self._argument_writes, self._argument_flags = trace.argument_writes, trace.argument_flags
         self._argument_gradients, self._container_writes = trace.argument_gradients, trace.container_writes
         self._escapes, self._returned, self._differentiable = trace.escapes, trace.returned, trace.differentiable
@@ -291,8 +292,9 @@ class Binding:
         for _, state in self._state:
             owner = state.gradient_of
             if owner is not None and self._gradients_before.get(owner) and owner._grad is not state.tensor:
-                assert owner._grad is not None
-                rebind(state.tensor, stop_gradient(read(owner._grad)))
+                gradient = own_grad(owner)
+                assert gradient is not None
+                rebind(state.tensor, stop_gradient(read(gradient)))
 
     def _operands(self, nodes: list[Node], tensors: list[Tensor]) -> tuple[Node, ...]:
         """The values that a later derivative will recompute from, safe from later writes."""
@@ -326,6 +328,7 @@ class Binding:
                 tensor._cell.requires_grad = not tensor._cell.requires_grad
                 ring_cell(tensor)
         gradients = {tensor: tensor._grad_cell if there else None for tensor, there in self._gradients_after.items()}
+        gradients |= self._row_cells
         gradients |= {tensor: template.fill(call) for tensor, template in self._gradient_values.items()}
         for tensor, gradient in gradients.items():
             if tensor._grad is not gradient:
@@ -370,7 +373,7 @@ def _mark(names: Namespace, name: str, value: Any) -> tuple[Any, Any]:
 def _has_gradient(tensor: Tensor) -> bool | None:
     """None for one with a graph, which no cell can hold."""
     gradient = tensor._grad
-    if gradient is None or gradient is tensor._grad_cell:
+    if gradient is None or gradient._is_reused:
         return gradient is not None
     return None if read(gradient).tracked else True
 

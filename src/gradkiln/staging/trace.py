@@ -50,6 +50,7 @@ class Trace:
     tuple_lengths: list[tuple[Any, str, int]] = field(default_factory=list)
     gradients_before: dict[Tensor, bool] = field(default_factory=dict)  # Whether `.grad` was there, where read.
     gradients_after: dict[Tensor, bool] = field(default_factory=dict)
+    row_cells: dict[Tensor, Tensor] = field(default_factory=dict)  # Where those are that are kept as rows.
     gradients_edited: set[Tensor] = field(default_factory=set)  # Whose `.grad` is changed in place.
     gradients_pinned: dict[Tensor, Tensor] = field(default_factory=dict)  # Whose must be this very tensor.
     gradient_values: dict[Tensor, Template] = field(default_factory=dict)  # Whose becomes a tensor of its own.

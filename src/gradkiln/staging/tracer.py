@@ -14,7 +14,7 @@ import numpy as np
 from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body
 from gradkiln.core.context import AUTOGRAD, context, setting
-from gradkiln.core.dim import Dim, UndecidableError
+from gradkiln.core.dim import Dim, UndecidableError, has_dims
 from gradkiln.core.node import (
     MAXIMUM_OPERATIONS,
     STOP_GRADIENT,
@@ -44,6 +44,7 @@ from gradkiln.staging.trace import Lifted, Trace
 from gradkiln.tensors.autograd import FREED
 from gradkiln.tensors.lenses import is_contiguous
 from gradkiln.tensors.operands import Scalar, eagerly
+from gradkiln.tensors.rows import RowCell, Rows, rows_of
 from gradkiln.tensors.sharing import layout_of
 from gradkiln.tensors.stateful import watching_attributes
 from gradkiln.tensors.tensor import Tensor, is_leaf, own_grad, read, wrap
@@ -380,9 +381,21 @@ class Tracer:
                 trace.gradients_before[tensor] = before is not None
             if (after is not before or tensor not in scope.gradient_inputs) and tensor not in trace.gradient_values:
                 trace.gradients_after[tensor] = after is not None
-            if (either := before or after) is not None:
+            if before is None and after is not None and (rows := self._rows_to_keep(tensor)) is not None:
+                with eagerly():
+                    kept = trace.row_cells[tensor] = RowCell(rows)
+                trace.state += [
+                    State(part, placeholder(*own.type), final=own) for part, own in zip(kept.parts, rows[:2])
+                ]
+            elif (either := before or after) is not None:
                 cell, final = gradient_cell(tensor, either.type), None if after is before else after
                 trace.state.append(State(cell, before or placeholder(*either.type), gradient_of=tensor, final=final))
+
+    def _rows_to_keep(self, tensor: Tensor) -> Rows | None:
+        """Those of its gradient, if they take a fixed room that is no more than the table's."""
+        rows = None if self.habits is None else rows_of(self.scope.gradients[tensor])
+        is_small = rows is not None and not has_dims(rows.indices.shape) and rows.indices.shape <= rows.shape[:1]
+        return rows if is_small and tensor not in self.trace.gradient_values else None
 
     def _let_escape(self, outputs: Outputs, novelties: list[Any], containers: list[Any]) -> None:
         """Make a result of each traced tensor that Python's state has kept."""
@@ -429,4 +442,5 @@ def gradient_cell(tensor: Tensor, type_: Type) -> Tensor:
         if cell is None or (cell.shape, cell.dtype) != type_:
             own_grad(tensor)
             cell = tensor._grad_cell = wrap(zeros(*type_))
+            cell._is_reused = True
     return cell

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Self, overload
 
-from gradkiln.core.basics import full
+from gradkiln.core.basics import full, or_zeros
 from gradkiln.core.context import AUTOGRAD, context, setting
 from gradkiln.core.derivatives import pull_back
 from gradkiln.core.node import PLACEHOLDER, RELEASED, Node, stop_gradient
 from gradkiln.core.traversal import ordered
 from gradkiln.tensors.modes import Function, Mode
 from gradkiln.tensors.operands import node_of
+from gradkiln.tensors.rows import Rows, lookups, row_gradient, rows_of
 from gradkiln.tensors.tensor import Tensor, is_leaf, read, refuse_lost_derivative, wrap
 from gradkiln.tensors.writing import set_gradient
 
@@ -106,15 +107,31 @@ def backward(
             "backward: the gradient would have to leave the traced function, through a tensor that was computed "
             "outside it; compute that tensor inside, or detach() it"
         )
+    tables = {} if create_graph else lookups(nodes)
+    sources = [own for node in owned for own in tables.get(node, [node])]
     with setting(recording=(2 << context.depth) - 1 if create_graph else 0, detaching=False):
-        for node, found in zip(owned, pull_back(nodes, set(nodes), [root], [seed], owned)):
+        found = dict(zip(sources, pull_back(nodes, set(nodes).difference(tables), [root], [seed], sources)))
+        for node in owned:
             owner = None if node.owner is None else node.owner()
-            if owner is not None and owner.requires_grad and (owner.shape, owner.dtype) == node.type:
-                found = full(node.shape, 0, node.dtype) if found is None else found
-                total = found if owner.grad is None else read(owner.grad) + found
-                set_gradient(owner, total if create_graph else stop_gradient(total))
+            if owner is None or not owner.requires_grad or (owner.shape, owner.dtype) != node.type:
+                continue
+            if node in tables:
+                _add_rows(owner, [(own.inputs[1], or_zeros(found[own], *own.type)) for own in tables[node]])
+                continue
+            total = or_zeros(found[node], *node.type)
+            total = total if owner.grad is None else read(owner.grad) + total
+            set_gradient(owner, total if create_graph else stop_gradient(total))
     if not (create_graph if retain_graph is None else retain_graph):
         _release(nodes)
+
+
+def _add_rows(table: Tensor, parts: list[tuple[Node, Node]]) -> None:
+    before, shape = table.grad, read(table).shape
+    rows = rows_of(before)
+    if before is None or rows is not None:
+        table.grad = row_gradient(Rows.of(shape, parts if rows is None else [rows[:2], *parts]), context.scope)
+    else:
+        set_gradient(table, stop_gradient(read(before) + Rows.of(shape, parts).dense()))
 
 
 def _release(nodes: list[Node]) -> None:

@@ -64,7 +64,8 @@ class Tensor(Attached):
     _scope: Any = None  # The `Scope` in which this tensor was made.
     _cell: Cell | None = None
     _grad: Tensor | None = None
-    _grad_cell: Tensor | None = None  # What compiled code leaves in `_grad`. It is reused, so never handed out.
+    _grad_cell: Tensor | None = None  # Where compiled code keeps a dense `_grad`.
+    _is_reused = False  # Compiled code keeps a gradient in it, so it is never handed out.
     _view: View | None = None
     _generation = 0  # How often it has been given other memory, which its earlier snapshots do not reach.
     _family: Family | None = None  # Its own views.
@@ -237,6 +238,12 @@ class Tensor(Attached):
         refuse_lost_derivative("pickle", self, ".clone() for a copy")
         return _restore, (type(self), value_of("pickle", self), self.requires_grad)
 
+    def _taken_out(self) -> Tensor:
+        """The value of a tensor that `_is_reused`, to keep."""
+        tensor = _new(Tensor)
+        tensor._node = read_in(None, self)
+        return tensor
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         view = self._view
         if view is None or (read(self).tracked and not is_leaf(read(view.root))) or view.root._foreign:
@@ -377,10 +384,8 @@ def _single(function: str, tensor: Tensor) -> Any:
 
 def own_grad(tensor: Tensor) -> Tensor | None:
     gradient = tensor._grad
-    if gradient is not None and gradient is tensor._grad_cell:
-        gradient = _new(Tensor)
-        gradient._node = read_in(None, tensor._grad_cell)
-        tensor._grad = gradient
+    if gradient is not None and gradient._is_reused:
+        gradient = tensor._grad = gradient._taken_out()
         ring_cell(tensor)
     return gradient
 

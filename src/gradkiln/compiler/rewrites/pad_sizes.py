@@ -14,19 +14,22 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.compiler.rewrites.attention import is_long_attention
 from gradkiln.compiler.rewrites.simplify import decompose
 from gradkiln.core import dim
-from gradkiln.core.basics import broadcast_to, reshape, where, zeros
+from gradkiln.core.basics import broadcast_to, cast, reshape, where, zeros
 from gradkiln.core.body import Body, reapply, rewrite, trace_body
 from gradkiln.core.context import describe_source, pristine, setting
 from gradkiln.core.dim import Dim, Example, UndecidableError, has_dims
-from gradkiln.core.dtypes import highest, int64, is_float, lowest
+from gradkiln.core.dtypes import highest, int32, int64, is_float, lowest
 from gradkiln.core.node import PLACEHOLDER, Node, apply_many, bodies_of, scalar
 from gradkiln.core.shapes import MAXIMUM_ELEMENTS, Shape
 from gradkiln.primitives.arrays.contraction import CONTRACT
 from gradkiln.primitives.arrays.indexing import checked_index, gather, scatter
 from gradkiln.primitives.arrays.movement import Piece, assemble, iota, move_axis, pad, slice_axis, take_slice
 from gradkiln.primitives.arrays.reductions import SUM
+from gradkiln.primitives.attention.whole import ATTENTION_VJP, Operands
+from gradkiln.primitives.control.body_rules import drop_absent
 from gradkiln.primitives.elementwise.arithmetic import add, floor_divide, maximum, minimum
 from gradkiln.primitives.elementwise.logic import equal
 
@@ -37,7 +40,8 @@ _RUNNING = ("cumulative_product", "cumulative_sum", "linear_recurrence")
 def pad_sizes(body: Body, bounds: Mapping[str, int], example: Example) -> Body:
     """The body for the bounds, with one more input for each name. It is right under the example's conditions."""
     with pristine(recording=0), setting(sizes=example):
-        body = decompose(body)  # The shape rules run again, and ask the example.
+        # The shape rules run again, and ask the example.
+        body = decompose(body, lambda node: None if is_long_attention(node, bounds) else node.primitive.decompose)
         example.conditions.update(size - 1 for size in _varying_sizes(body))
         return _Padder(bounds, {}, None, example.conditions).closed(body)
 
@@ -322,6 +326,18 @@ def _images(padder: _Padder, node: Node, *inputs: Node) -> Node:
     return reapply(node, inputs)
 
 
+def _attention(padder: _Padder, node: Node, *inputs: Node) -> list[Node]:
+    """No query sees the padding, and a query of the padding sees nothing."""
+    first = 4 * (node.primitive is ATTENTION_VJP)
+    inputs = tuple(padder.masked(x, own.shape, 0) if is_float(x.dtype) else x for x, own in zip(inputs, node.inputs))
+    operands, (queries, keys) = Operands.of(*inputs[first:]), node.inputs[first : first + 2]
+    ends = reshape(cast(padder.true(keys.shape[-2]), int32), (1,) * keys.ndim)
+    ends = ends if operands.ends is None else minimum(operands.ends, ends)
+    ends = padder.masked(ends, queries.shape, 0, range(queries.ndim - 1))
+    before = [*inputs[:3], padder.masked(inputs[3], node.inputs[3].shape, 1)] if first else []
+    return apply_many(node.primitive, before + drop_absent(operands._replace(ends=ends)))
+
+
 def _check(padder: _Padder, node: Node, condition: Node) -> Node:
     return reapply(node, (padder.harmless(condition, node.inputs[0].shape, True),))
 
@@ -383,6 +399,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("switch", "call"), _branch),
     **dict.fromkeys(("cholesky", "lu", "pivots", "solve_triangular", *_ON_THE_HOST), _matrices),
     **dict.fromkeys(("packed_convolution", "packed_depthwise", "integer_pool"), _images),
+    **dict.fromkeys(("attention", "attention_vjp"), _attention),
     "size": lambda padder, node: padder.true(node.params["size"]),
     "reshape": _reshape,
     "slice": _slice,

@@ -16,6 +16,7 @@ from gradkiln.core.body import Body, map_bodies, reapply, trace_body, transform
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import is_bool, is_float
 from gradkiln.core.node import Node, constant, has_effects, scalar
+from gradkiln.core.primitive import Rule
 from gradkiln.core.shapes import without
 from gradkiln.core.structure import identity_of, uniform_value
 from gradkiln.primitives.arrays.contraction import CONTRACT, contract
@@ -43,15 +44,16 @@ _MOST_EXPONENTS, _MOST_COUNTING_STEPS, _MOST_PIECES = 1024, 8, 64  # Limits on s
 _COUNTING = (logic.CAST, arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.negative)
 
 
-def decompose(body: Body) -> Body:
+def decompose(body: Body, definition: Callable[[Node], Rule | None] = lambda node: node.primitive.decompose) -> Body:
     """Replace the primitives that are defined by others, here and in every inner body."""
+    again = functools.partial(decompose, definition=definition)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
-        expand = None if node.primitive is SIZE and has_dims(node.params["size"]) else node.primitive.decompose
+        expand = None if node.primitive is SIZE and has_dims(node.params["size"]) else definition(node)
         if expand is None:
             if node.dtype is not None and 0 in node.shape and not node.primitive.fallible:
                 return zeros(*node.type)
-            return reapply(node, inputs, map_bodies(node.params, decompose))
+            return reapply(node, inputs, map_bodies(node.params, again))
         expanded = None if node.params or node.primitive.many else expand(*inputs)
         if expanded in inputs:
             return expanded
@@ -59,7 +61,7 @@ def decompose(body: Body) -> Body:
         def call(*operands: Node) -> list[Node]:
             return list(expand(*operands, **node.params)) if node.primitive.many else [expand(*operands, **node.params)]
 
-        outputs = decompose(trace_body([operand.type for operand in inputs], call))(*inputs)
+        outputs = again(trace_body([operand.type for operand in inputs], call))(*inputs)
         return outputs if node.primitive.many else outputs[0]
 
     return transform(body, rule)

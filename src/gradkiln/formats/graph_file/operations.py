@@ -211,6 +211,8 @@ OPERATIONS: dict[str, Operation] = {
         },
     ),
     "integer_pool": Operation(1, 1, {"slides": _slides, "is_mean": flag}),
+    "attention": Operation(3, 6),
+    "attention_vjp": Operation(7, 10),
     "sum": Operation(1, 1, {"axes": _axes}),
     **dict.fromkeys(["max", "min"], Operation(1, 1, {"axes": _axes, "first": flag})),
     "checked_index": Operation(1, 1, {"size": size, "wrap": flag, "message": text}),

@@ -57,7 +57,7 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     """The rows of `weight` that the integers `input` name. Row `padding_idx` gets no gradient."""
-    refuse("embedding", "leave it out", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+    refuse("embedding", "leave it out", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq)
     table = node_of("embedding", weight)
     if table.ndim != 2:
         raise ValueError(f"embedding: the weight has shape {table.shape}; pass (num_embeddings, embedding_dim)")

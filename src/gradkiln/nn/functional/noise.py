@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from gradkiln.core.basics import beside, cast, where
-from gradkiln.core.dtypes import float64
+from gradkiln.core.basics import beside, broadcast_to, cast, reshape, where
+from gradkiln.core.dtypes import float32, float64, uint64
 from gradkiln.core.node import Node, RunTimeValue
 from gradkiln.core.shapes import Shape, broadcast_shapes
 from gradkiln.functions import random
 from gradkiln.nn.arguments import SPATIAL_AXES, check_fraction, deliver, float_input, require_within
+from gradkiln.primitives.arrays.movement import concatenate, iota, size_value
+from gradkiln.primitives.attention.whole import DROPOUT_BITS
+from gradkiln.primitives.elementwise.arithmetic import ceil
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.tensors.operands import Scalar, as_tensor, node_of, promoted
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -35,19 +39,36 @@ def drops(rate: Any, training: bool) -> bool:
     return training and (isinstance(rate, Tensor | RunTimeValue) or rate != 0)
 
 
-def keep_mask(shape: Shape, rate: Any) -> tuple[Node, Node]:
-    """Which elements dropout keeps, and the float64 factor for them."""
+def _drawn(rate: Any, draw: Callable[[random.Generator, Node], Node]) -> tuple[Node, Node]:
+    """What `draw` makes of the generator and the chance to be kept, and the float64 factor for what is kept."""
     chance = 1 - node_of("dropout", rate, float64)
     if chance.value is None:
         require_within("dropout", "rate", chance, 0, 1, "pass a probability")
     generator = _mask_source.get()
     before = read(generator.counter)
-    kept = read(generator.bernoulli(wrap(chance, Scalar), shape))
-    if isinstance(
-        rate, Scalar | RunTimeValue
-    ):  # A plain 0.0 draws nothing, so neither may one that is known only at run time.
+    found = draw(generator, chance)
+    # A plain 0.0 draws nothing, so neither may one that is known only at run time.
+    if isinstance(rate, Scalar | RunTimeValue):
         assign(generator.counter, where(equal(node_of("dropout", rate, float64), 0), before, read(generator.counter)))
-    return kept, where(chance > 0, 1 / chance, 0)
+    return found, where(chance > 0, 1 / chance, 0)
+
+
+def keep_mask(shape: Shape, rate: Any) -> tuple[Node, Node]:
+    """Which elements dropout keeps, and the factor for them."""
+    return _drawn(rate, lambda generator, chance: read(generator.bernoulli(wrap(chance, Scalar), shape)))
+
+
+def attention_noise(shape: Shape, rate: Any) -> tuple[Node, Node]:
+    """The same for weights of attention, as the three numbers from which each row of the mask follows."""
+
+    def draw(generator: random.Generator, chance: Node) -> Node:
+        *rows, count = shape
+        first, step = generator._reserve(math.prod(shape))
+        firsts = reshape(iota(math.prod(rows), uint64), (*rows, 1)) * (step * size_value(count, uint64)) + first
+        bound = cast(ceil(cast(chance, float32) * 2.0**DROPOUT_BITS), uint64)
+        return concatenate([broadcast_to(own, firsts.shape) for own in (firsts, step, bound)], len(rows))
+
+    return _drawn(rate, draw)
 
 
 def apply_mask(x: Node, kept: Node, factor: Node) -> Node:

@@ -1,0 +1,1 @@
+"""Attention whose memory grows linearly with the length."""
