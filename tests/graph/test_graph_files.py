@@ -121,11 +121,12 @@ def test_a_session_with_its_graph(path):
 
 def test_every_built_in_operation_is_stored_or_deliberately_not():
     importlib.import_module("gradkiln.distributed")  # It defines some.
+    importlib.import_module("gradkiln.eager.layer")
     left_out = {name for name in PRIMITIVES.keys() - OPERATIONS.keys() if not name.startswith("user_")}
     on_the_host = {"transfer", "pure_callback", "io_callback", "all_reduce", "sum_shards", "shard_mean"}
     left_out -= {"pytorch_factors"}  # It is defined only once PyTorch code has been traced.
     compiler_only = {"formula", "packed_convolution", "packed_depthwise", "to_strips", "lu_panel", "lu_strips"}
-    assert left_out == {"constant", "placeholder", "released", *on_the_host, *compiler_only}
+    assert left_out == {"constant", "placeholder", "released", "eager_layer", *on_the_host, *compiler_only}
     assert OPERATIONS.keys() <= PRIMITIVES.keys()
 
 

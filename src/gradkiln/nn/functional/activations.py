@@ -8,6 +8,7 @@ from typing import Any
 from gradkiln.core.basics import beside, cast, reshape, where
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import normalize_axis
+from gradkiln.eager.activations import activate
 from gradkiln.functions import random, stable
 from gradkiln.nn.arguments import along, check_choice, deliver, float_input, float_type, number, weight_for
 from gradkiln.primitives.arrays.movement import slice_axis
@@ -23,7 +24,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    return deliver("relu", input, arithmetic.relu(node_of("relu", input)), inplace)
+    return deliver("relu", input, activate("relu", arithmetic.relu, node_of("relu", input)), inplace)
 
 
 def tanh(input: Any) -> Tensor:
@@ -90,19 +91,28 @@ def selu(input: Any, inplace: bool = False) -> Tensor:
     return deliver("selu", input, _exponential(float_input("selu", input), _SELU_ALPHA) * _SELU_SCALE, inplace)
 
 
+def _gelu(x: Node) -> Node:
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _gelu_tanh(x: Node) -> Node:
+    return x * 0.5 * (1 + transcendental.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+
+
 def gelu(input: Any, approximate: str = "none") -> Tensor:
     """x times the standard normal probability of a smaller value, which `approximate="tanh"` estimates."""
     check_choice("gelu", "approximate", approximate, ("none", "tanh"))
     x = float_input("gelu", input)
-    if approximate == "tanh":
-        return wrap(x * 0.5 * (1 + transcendental.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))))
-    return wrap(x * 0.5 * (1 + erf(x * math.sqrt(0.5))))
+    return wrap(activate("gelu_tanh", _gelu_tanh, x) if approximate == "tanh" else activate("gelu", _gelu, x))
+
+
+def _silu(x: Node) -> Node:
+    return x * transcendental.sigmoid(x)
 
 
 def silu(input: Any, inplace: bool = False) -> Tensor:
     """x · sigmoid(x)."""
-    x = float_input("silu", input)
-    return deliver("silu", input, x * transcendental.sigmoid(x), inplace)
+    return deliver("silu", input, activate("silu", _silu, float_input("silu", input)), inplace)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

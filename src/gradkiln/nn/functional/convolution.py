@@ -8,6 +8,7 @@ from typing import Any
 from gradkiln.core.basics import reshape
 from gradkiln.core.dim import is_negative
 from gradkiln.core.node import Node
+from gradkiln.eager import convolution as eager
 from gradkiln.nn.arguments import SPATIAL_AXES, along, check_choice, per_axis, weight_for, whole_number
 from gradkiln.nn.functional.padding import Widths, padded
 from gradkiln.primitives.arrays.contraction import contract
@@ -144,7 +145,14 @@ def convolve(
     windows = sliding(function, x, kernel.shape[-rank:], stride, dilation, rank)
     widths = padding_widths(function, padding, windows)
     check_fit(function, x, windows, widths)
-    return with_bias(function, correlate(padded(function, x, widths, mode), kernel, windows, groups), bias, rank)
+    if mode != "constant":
+        x, widths = padded(function, x, widths, mode), [(0, 0)] * rank
+
+    def compose(x: Node, kernel: Node) -> Node:
+        return correlate(padded(function, x, widths), kernel, windows, groups)
+
+    y = eager.convolve(compose, x, kernel, windows, widths) if groups == 1 else compose(x, kernel)
+    return with_bias(function, y, bias, rank)
 
 
 def convolve_transposed(

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gradkiln.core.basics import reshape, where
+from gradkiln.core.basics import full, reshape, where
 from gradkiln.core.dim import is_negative
-from gradkiln.core.node import Node, stop_gradient
-from gradkiln.core.shapes import Shape, as_shape, normalize_axes
+from gradkiln.core.node import Node, scalar, stop_gradient
+from gradkiln.core.shapes import Shape, as_shape, kept_shape, normalize_axes
+from gradkiln.eager import normalization as eager
+from gradkiln.eager.layer import kernels_for
 from gradkiln.functions.linalg.norms import flat_norm
 from gradkiln.functions.reductions import mean_over
 from gradkiln.nn import sharding
@@ -26,15 +29,18 @@ from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.tensors.writing import mutate
 
 Axes = tuple[int, ...]
+Standardized = tuple[Node, Node, Node]
+"""A result, and the means and biased variances that it used, in any shape."""
 
 _MORE_VALUES = "use a larger batch, drop a last batch of one, or call model.eval() to predict"
 
 
 def _moments(x: Node, axes: Axes) -> tuple[Node, Node, Node]:
     """`x` less its mean, the mean and the biased variance, all of the rank of `x`."""
-    mean = restore_axes(mean_over(x, axes), x, axes)
+    kept = kept_shape(x.shape, axes)
+    mean = reshape(mean_over(x, axes), kept)
     centred = x - mean
-    return centred, mean, restore_axes(mean_over(centred * centred, axes), x, axes)
+    return centred, mean, reshape(mean_over(centred * centred, axes), kept)
 
 
 def _moments_of_shards(x: Node, axes: Axes, collectives: sharding.Collectives) -> tuple[Node, Node, Node, Node]:
@@ -55,12 +61,47 @@ def _scaled(function: str, centred: Node, variance: Node, eps: Any) -> Node:
     return centred * (1 / sqrt(variance + number(function, eps, centred.dtype)))
 
 
+def _standardized(function: str, axes: Axes, eps: Any, x: Node) -> Standardized:
+    centred, mean, variance = _moments(x, axes)
+    return _scaled(function, centred, variance, eps), mean, variance
+
+
 def _affine(function: str, x: Node, weight: Any, bias: Any, shape: Shape, axis: int) -> Node:
     """Scale and shift by tensors of `shape`, which lies in `x` from `axis` on."""
     spread = shape + (1,) * (x.ndim - axis - len(shape))
     if weight is not None:
         x = x * reshape(weight_for(function, "the weight", weight, x, shape), spread)
     return x if bias is None else x + reshape(weight_for(function, "the bias", bias, x, shape), spread)
+
+
+def _normalized(
+    function: str,
+    x: Node,
+    standardize: Callable[[Node], Standardized],
+    plan: Callable[[], eager.Plan],
+    weight: Any,
+    bias: Any,
+    shape: Shape,
+    axis: int,
+    eps: Any,
+) -> Standardized:
+    """`standardize` and then `_affine`. For a large input with a value that is one operation, which follows `plan`."""
+    if kernels_for(x) and isinstance(eps, int | float) and (planned := plan()).is_worthwhile:
+        operands = (
+            x,
+            *[
+                full(shape, neutral, x.dtype) if given is None else weight_for(function, name, given, x, shape)
+                for name, given, neutral in (("the weight", weight, 1), ("the bias", bias, 0))
+            ],
+        )
+
+        def compose(x: Node, weight: Node, bias: Node) -> Node:
+            return _affine(function, standardize(x)[0], wrap(weight), wrap(bias), shape, axis)
+
+        if library := kernels_for(*operands):
+            return eager.normalize(library, planned, compose, operands, eps)
+    scaled, mean, variance = standardize(x)
+    return _affine(function, scaled, weight, bias, shape, axis), mean, variance
 
 
 def _last_axes(function: str, x: Node, normalized_shape: Any) -> tuple[Shape, Axes]:
@@ -83,8 +124,9 @@ def layer_norm(
     """Bring the last axes, of `normalized_shape`, to mean 0 and variance 1; then scale and shift."""
     x = float_input("layer_norm", input)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
-    centred, _, variance = _moments(x, axes)
-    return wrap(_affine("layer_norm", _scaled("layer_norm", centred, variance, eps), weight, bias, shape, axes[0]))
+    standardize = partial(_standardized, "layer_norm", axes, eps)
+    plan = partial(eager.over_rows, x.shape, axes[0], centres=True)
+    return wrap(_normalized("layer_norm", x, standardize, plan, weight, bias, shape, axes[0], eps)[0])
 
 
 def rms_norm(input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
@@ -92,8 +134,13 @@ def rms_norm(input: Any, normalized_shape: int | Sequence[int], weight: Any = No
     x = float_input("rms_norm", input)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    scaled = _scaled("rms_norm", x, restore_axes(mean_over(x * x, axes), x, axes), eps)
-    return wrap(_affine("rms_norm", scaled, weight, None, shape, axes[0]))
+
+    def standardize(x: Node) -> Standardized:
+        squares = restore_axes(mean_over(x * x, axes), x, axes)
+        return _scaled("rms_norm", x, squares, eps), scalar(0, x.dtype), squares
+
+    plan = partial(eager.over_rows, x.shape, axes[0], centres=False)
+    return wrap(_normalized("rms_norm", x, standardize, plan, weight, None, shape, axes[0], eps)[0])
 
 
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
@@ -101,10 +148,14 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     x = _with_channels("group_norm", input)
     if x.shape[1] % whole_number("group_norm", "num_groups", num_groups):
         raise ValueError(f"group_norm: got shape {x.shape}; axis 1 must be a multiple of num_groups={num_groups}")
-    groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    centred, _, variance = _moments(groups, tuple(range(2, groups.ndim)))
-    scaled = reshape(_scaled("group_norm", centred, variance, eps), x.shape)
-    return wrap(_affine("group_norm", scaled, weight, bias, x.shape[1:2], 1))
+
+    def standardize(x: Node) -> Standardized:
+        groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+        scaled, mean, variance = _standardized("group_norm", tuple(range(2, groups.ndim)), eps, groups)
+        return reshape(scaled, x.shape), mean, variance
+
+    plan = partial(eager.over_groups, x.shape, num_groups)
+    return wrap(_normalized("group_norm", x, standardize, plan, weight, bias, x.shape[1:2], 1, eps)[0])
 
 
 def batch_norm(
@@ -151,13 +202,15 @@ def normalize_batch(
     collectives = sharding.for_statistics(operands) if across_ranks else None
     if collectives is not None:
         centred, mean, variance, size = _moments_of_shards(x, axes, collectives)
+        result = _affine("batch_norm", _scaled("batch_norm", centred, variance, eps), weight, bias, channels, 1)
     elif count != 0 and is_negative(count - 2):  # A run-time size is asked too, which `==` would not do.
         raise ValueError(
             f"batch_norm: got shape {x.shape}, but training needs more than one value a channel; {_MORE_VALUES}"
         )
     else:
-        (centred, mean, variance), size = _moments(x, axes), size_value(count, x.dtype)
-    result = _affine("batch_norm", _scaled("batch_norm", centred, variance, eps), weight, bias, channels, 1)
+        standardize, plan = partial(_standardized, "batch_norm", axes, eps), partial(eager.over_batch, x.shape)
+        result, mean, variance = _normalized("batch_norm", x, standardize, plan, weight, bias, channels, 1, eps)
+        size = size_value(count, x.dtype)
     if running and (count != 0 or collectives is not None):
         if not all(isinstance(kept, Tensor) for kept in given.values()):
             raise TypeError("batch_norm: training updates running_mean and running_var in place; pass tensors")
@@ -193,14 +246,16 @@ def instance_norm(
         return batch_norm(wrap(x), running_mean, running_var, weight, bias, eps=eps)
     if is_negative((count := math.prod(x.shape[2:])) - 2):
         raise ValueError(f"instance_norm: got shape {x.shape}; each channel of an example needs more than one value")
-    centred, mean, variance = _moments(x, axes)
-    result = _affine("instance_norm", _scaled("instance_norm", centred, variance, eps), weight, bias, channels, 1)
+    standardize = partial(_standardized, "instance_norm", axes, eps)
+    plan = partial(eager.over_groups, x.shape, x.shape[1])
+    result, mean, variance = _normalized("instance_norm", x, standardize, plan, weight, bias, channels, 1, eps)
     if running:
         if not isinstance(running_mean, Tensor) or not isinstance(running_var, Tensor):
             raise TypeError("instance_norm: running_mean and running_var are updated in place; pass tensors")
         collectives = sharding.for_statistics([result])
         with no_grad():
             rate, size = node_of("instance_norm", momentum, x.dtype), size_value(count, x.dtype)
+            mean, variance = (reshape(each, kept_shape(x.shape, axes)) for each in (mean, variance))
             sums = [stop_gradient(reduce_sum(each, (0, *axes))) for each in (mean, variance * (size / (size - 1)))]
             sums.append(size_value(x.shape[0], x.dtype))
             *totals, examples = sums if collectives is None else collectives.add_up(sums, x.shape[0])

@@ -13,6 +13,7 @@ from gradkiln.core.dim import has_dims, plain
 from gradkiln.core.dtypes import highest, int64, lowest
 from gradkiln.core.node import Node, constant, scalar
 from gradkiln.core.shapes import kept_shape
+from gradkiln.eager import sampling
 from gradkiln.functions.manipulation import resized
 from gradkiln.functions.reductions import mean_over
 from gradkiln.nn.arguments import along, float_input, per_axis, refuse, whole_number
@@ -78,8 +79,11 @@ def max_pool(
         axes = tuple(range(x.ndim - rank, x.ndim))
         return wrap(reshape(reduce_max(x, axes, first=True), kept_shape(x.shape, axes)))
     windows, widths = _layout(function, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    patches = take_windows(padded(function, x, widths, value=lowest(x.dtype)), windows)
-    return wrap(reduce_max(patches, range(x.ndim, patches.ndim), first=True))
+
+    def compose(x: Node) -> Node:
+        return reduce_max(take_windows(x, windows), range(x.ndim, x.ndim + rank), first=True)
+
+    return wrap(sampling.max_pool(compose, padded(function, x, widths, value=lowest(x.dtype)), windows))
 
 
 def max_positions(rank: int, x: Node, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> Node:

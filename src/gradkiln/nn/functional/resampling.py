@@ -12,6 +12,7 @@ import numpy as np
 from gradkiln.core.basics import beside, broadcast_to, reshape, where
 from gradkiln.core.dim import has_dims
 from gradkiln.core.node import Node, constant
+from gradkiln.eager import sampling
 from gradkiln.functions.indexing import take_along
 from gradkiln.functions.manipulation import resized
 from gradkiln.functions.padding import extended
@@ -78,6 +79,10 @@ def stencil(x: Node, axis: int, periods: Any, step: int, taps: Taps) -> Node:
 
 def resample(x: Node, axis: int, taps: Taps) -> Node:
     """`x` with one element along `axis` for each row of `taps`."""
+    return sampling.resample(lambda x: _composed(x, axis, taps), x, axis, *taps)
+
+
+def _composed(x: Node, axis: int, taps: Taps) -> Node:
     length, size = x.shape[axis], len(taps.neighbours)
     if has_dims(length) or not size:
         return _gathered(x, axis, taps)

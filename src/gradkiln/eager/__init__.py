@@ -1,0 +1,1 @@
+"""Large layers outside `jit`, each as one operation that runs on hand-written C."""
