@@ -23,7 +23,7 @@ _SAFETY = 0.9
 _LEAST_FACTOR, _MOST_FACTOR = 0.2, 10.0
 _SHORTEST_STEP = 8  # In roundings of the time.
 _BLIND_FIRST_STEP = 1e-6  # As a fraction of the span, if the start says nothing about the scale of time.
-_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples never repeat, so the probe shares no symmetry.
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples never repeat, so the probe shares no symmetry.
 
 
 class Place(NamedTuple):
@@ -94,7 +94,9 @@ def _error_ratio(controls: Controls, before: Tensor, after: Tensor, errors: Sequ
 
 def arbitrary_direction(value: Tensor, phase: int) -> Tensor:
     """A change of about the size of `value`."""
-    weights = gk.cos(gk.arange(value.size, dtype=value.dtype) * _GOLDEN_ANGLE + phase).reshape(value.shape)
+    turns = gk.arange(value.size, dtype=value.dtype).reshape(value.shape) * _GOLDEN_RATIO + phase * math.sqrt(2)
+    fractions = turns - gk.round(turns)
+    weights = gk.copysign(0.5 + 2 * fractions * fractions, fractions)  # A cosine would cost more than a short solve.
     return weights * gk.where((value != 0) & gk.isfinite(value), abs(value), 1)
 
 
