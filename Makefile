@@ -66,6 +66,8 @@ docs: $(VENV)/installed-docs
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.equations
+	$(BIN)/python -m benchmarks.sampling
 
 bench-gpu: $(VENV)/installed-bench $(VENV)/installed-cuda13
 	$(BIN)/pip install --quiet --disable-pip-version-check 'jax[cuda13]==0.10.2'

@@ -152,6 +152,11 @@ def test_slopes_beside_a_tiny_argument():
     np.testing.assert_allclose(curvature, float(2 * (c + mp.euler * mp.e1(2))), 1e-13)
 
 
+def test_the_poles_of_digamma_match_scipy():
+    x = np.array([-3.0, -1, -0.0, 0])
+    np.testing.assert_array_equal(gk.special.digamma(x), scipy.special.digamma(x))
+
+
 def test_whole_numbers_have_exact_factorials():
     assert gk.special.gamma(np.arange(1.0, 24)).tolist() == np.cumprod([1.0, *range(1, 23)]).tolist()
 

@@ -319,6 +319,35 @@ def test_the_first_of_several_events_ends_the_solve():
     assert_allclose(gk.grad(lambda height: swing(height).y[0, -1])(0.25), math.cos(4), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("method", "stage"), [("RK45", lambda function: function), pytest.param("stiff", gk.jit, marks=pytest.mark.slow)]
+)
+def test_events_that_go_on_are_found_until_one_ends_the_solve(method, stage):
+    """The solution is cos(ωt). Its fourth zero lies just after the end, within the same step."""
+    events = [lambda t, y, w: y[0], terminal(lambda t, y, w: w * t - 3.4999 * math.pi), lambda t, y, w: y[0] - 2]
+
+    def crossings(w):
+        def field(t, y, w):
+            return [y[1], -w * w * y[0]]
+
+        found = solve_ivp(field, (0, 20), [1, 0], method, events=events, args=(w,), max_events=3, rtol=1e-8)
+        return found.t_events[0][2] + found.y_events[0][1, 1], found.t_events
+
+    (value, times), slope = stage(gk.value_and_grad(crossings, has_aux=True))(np.array(2.0))
+    assert_allclose(np.concatenate(times) * 2 / math.pi, [0.5, 1.5, 2.5, 3.4999, *[np.nan] * 3], rtol=1e-6)
+    assert_allclose([value, slope], [2.5 * math.pi / 2 + 2, 1 - 2.5 * math.pi / 4], rtol=1e-5)
+
+
+def test_events_are_found_backwards_and_beyond_the_last_output():
+    def falls(t, y):
+        return y
+
+    falls.direction = -1
+    found = solve_ivp(lambda t, y: gk.cos(t), (13, 1), math.sin(13), t_eval=[12], events=falls, max_events=3)
+    assert found.status == 0
+    assert_allclose(found.t_events[0], [4 * math.pi, 2 * math.pi, np.nan], rtol=1e-5)
+
+
 def blow_up(y0):
     return solve_ivp(lambda t, y: y**2, (0, 1), y0, rtol=1e-3)
 
@@ -388,7 +417,8 @@ def test_check_numerics_sees_the_function_and_not_the_solver():
         ({"y0": gk.ones(2), "t_span": (1.7e9, 1.7e9 + 200)}, ValueError, "float32 cannot resolve"),
         ({"fun": lambda t, y: np.array([y[1], -y[0]])}, TypeError, "Return the list"),
         ({"fun": lambda t, y: np.zeros(2).__setitem__(0, y[1])}, ValueError, "zeros_like"),
-        ({"events": lambda t, y: y[0]}, ValueError, "terminal = True"),
+        ({"events": [1.0]}, ValueError, "pass a function"),
+        ({"events": lambda t, y: gk.sin(9 * t), "max_events": 2, "max_step": 0.1}, RuntimeError, "raise max_events"),
         ({"events": terminal(lambda t, y: y)}, ValueError, "one number"),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradkiln.functions.creation import arange, ones, zeros
 from gradkiln.functions.cumulative import cumsum
 from gradkiln.functions.interchange import astype
 from gradkiln.functions.joining import concat
-from gradkiln.functions.linalg.decompositions import lstsq
+from gradkiln.functions.linalg.decompositions import lstsq, pinv
 from gradkiln.functions.manipulation import flip, moveaxis
 from gradkiln.functions.numerics import check_vectors, convolve, tensors, vander
 from gradkiln.functions.searching import where
@@ -86,10 +87,14 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = math.ta
     return moveaxis(concat([angles[..., :1], angles[..., 1:] - cumsum(turns, -1) * whole], -1), -1, axis)
 
 
-def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = None) -> Tensor:
-    """The coefficients, highest power first, that minimise the sum of (w * (polyval(p, x) - y))**2."""
-    given = tensors("polyfit", x, y, 1.0 if w is None else w, floats=True)
-    points, values, weights = (astype(each, float64) for each in given)
+def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = None, cov: bool | str = False) -> Any:
+    """The coefficients, highest power first, that minimise the sum of (w * (polyval(p, x) - y))**2.
+
+    With `cov` their covariance follows. It is scaled by the residuals, unless `cov="unscaled"` says that w is 1 / σ.
+    """
+    given = x, y, 1.0 if w is None else w
+    dtype = tensors("polyfit", *given, floats=True)[0].dtype
+    points, values, weights = (wrap(node_of("polyfit", each, float64)) for each in given)  # Integers keep their digits.
     check_vectors("polyfit", x=points)
     if values.ndim not in (1, 2) or values.shape[:1] != points.shape or weights.shape not in ((), points.shape):
         raise ValueError(
@@ -100,8 +105,18 @@ def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = No
     matrix = vander(points, int(deg) + 1) * weights[..., None]
     lengths = elementwise.sqrt(reductions.sum(matrix * matrix, 0))  # Unscaled, the high powers would hide the low ones.
     lengths = where(lengths == 0, 1, lengths)
-    found = lstsq(matrix / lengths, (values.T * weights).T, rcond).solution
-    return astype((found.T / lengths).T, given[0].dtype)
+    matrix, sides = matrix / lengths, (values.T * weights).T
+    found = lstsq(matrix, sides, rcond).solution
+    coefficients = astype((found.T / lengths).T, dtype)
+    if not cov:
+        return coefficients
+    freedom = len(points) - len(lengths)
+    if cov != "unscaled" and freedom <= 0:
+        raise ValueError(f"polyfit: {len(points)} points leave no residuals to scale cov by; lower deg={deg}")
+    variance = reductions.sum((matrix @ found - sides) ** 2, 0)
+    inverse = pinv(matrix) / lengths[:, None]
+    covariance = (inverse @ inverse.T).reshape(*lengths.shape * 2, *[1] * variance.ndim)
+    return coefficients, astype(covariance * (1 if cov == "unscaled" else variance / freedom), dtype)
 
 
 def _check_order(function: str, p: Tensor, m: int) -> None:
@@ -130,6 +145,7 @@ def polyint(p: Any, m: int = 1) -> Tensor:
 
 
 def _window(count: int, *weights: float) -> Tensor:
+    count = operator.index(count)
     if count <= 1:
         return ones(max(count, 0))
     angles = arange(1 - count, count, 2, dtype=float64) * (math.pi / (count - 1))

@@ -175,7 +175,8 @@ def histogram(
 
     A bin holds its lower edge, and the last its upper one too. With `density`, the areas sum to 1.
     """
-    (own,) = tensors("histogram", x, floats=True)
+    own = as_tensor("histogram", x)
+    own = own if is_float(own.dtype) else astype(own, float64)  # In float32, large integers would change bins.
     if isinstance(bins, str):
         raise TypeError(f"histogram: got bins={bins!r}; pass a number, or the edges from np.histogram_bin_edges")
     if isinstance(bins, numbers.Integral):
@@ -185,7 +186,7 @@ def histogram(
         edges = astype(linspace(low - margin, high + margin, int(bins) + 1), own.dtype)
         require(read(elementwise.isfinite(edges)), "histogram: the range is not finite; pass range=(low, high)")
     else:
-        own, edges = tensors("histogram", x, bins)
+        own, edges = tensors("histogram", own, bins)
         edges = given if is_integer((given := as_tensor("histogram", bins)).dtype) else edges
     if edges.ndim != 1 or edges.shape[0] < 2:
         raise ValueError(f"histogram: got bins={bins!r:.60}; pass a positive number, or a vector of two or more edges")

@@ -118,6 +118,8 @@ def _compose_polygamma(x: Node, order: int) -> Node:
         coefficients = np.convolve(coefficients[1:] * np.arange(1, len(coefficients)), [-math.pi, 0, -math.pi])
     t = x - rint(x)
     cotangent = sin((0.5 - absolute(t)) * math.pi) / sin(t * math.pi)
+    if not order:  # At a negative integer the two sides have opposite signs. A zero's own sign chooses its side.
+        cotangent, direct = where(equal(t, 0), math.nan, cotangent), where(equal(x, 0), -1 / x, direct)
     return where(reflected, direct * (-1) ** order - polynomial(coefficients.tolist(), cotangent), direct)
 
 

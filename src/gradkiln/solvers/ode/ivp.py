@@ -15,9 +15,9 @@ from gradkiln.core.dtypes import DType, bool_
 from gradkiln.functions import namespace as gk
 from gradkiln.solvers.failures import guarded, is_rejecting
 from gradkiln.solvers.ode import marching
-from gradkiln.solvers.ode.events import Event, solve_to_event, traced_event
+from gradkiln.solvers.ode.events import TOO_MANY_EVENTS, Event, find_crossings, solve_to_event, traced_event
 from gradkiln.solvers.ode.methods import EXPLICIT, STIFF
-from gradkiln.solvers.ode.solving import solve
+from gradkiln.solvers.ode.solving import Solved, solve
 from gradkiln.solvers.ode.system import Controls, Operands, System
 from gradkiln.solvers.unknowns import Unknowns, as_floats, require, unpacked_arguments
 from gradkiln.tensors import tree
@@ -43,6 +43,7 @@ _MESSAGES = {
         "it needs more than max_steps steps; pass method='stiff' if the equation is stiff, or else raise max_steps or "
         "the tolerances"
     ),
+    TOO_MANY_EVENTS: "an event crosses zero more than max_events times; raise max_events, or shorten t_span",
     _BAD_START: "y0, or the function's result at the start, holds NaN or infinity; start where both are finite",
     _BAD_TIMES: "times must lie within t_span, and t_eval be in order from its start to its end; sort or widen them",
     _BAD_SPAN: "t_span must be finite; to run until an event, pass a late end",
@@ -64,9 +65,9 @@ class OdeResult(NamedTuple):
     nsteps: Tensor
     """The number of accepted steps."""
     t_events: list[Tensor] | None
-    """For each event, its time with shape (1,). That is NaN unless it ended the solve."""
+    """For each event, its times and then NaN: 1 number if it is terminal, and otherwise `max_events`."""
     y_events: list[Any] | None
-    """For each event, the solution then, with a first axis of size 1."""
+    """For each event, the solution then, with a first axis of that size."""
     sol: Callable[[Any], Any] | None = None
     """With `dense_output=True`, the solution as a function of a time, or of an array of times in any order."""
 
@@ -120,6 +121,7 @@ def solve_ivp(
     first_step: Any = None,
     max_step: Any = math.inf,
     max_steps: int = 32_768,
+    max_events: int = 32,
 ) -> OdeResult:
     """Solve dy/dt = fun(t, y, *args) from y(t_span[0]) = y0, and give the solution at the times `t_eval`.
 
@@ -130,8 +132,8 @@ def solve_ivp(
     Jacobian. "RK23" and "DOP853" select the first, and "Radau", "BDF" and "LSODA" the second. Each step's error is kept
     below `atol + rtol * abs(y)`; the defaults are a thousandth of SciPy's. Both may be shaped like `y0`.
 
-    `events` is a function `event(t, y, *args)` or a list of them, each with the attribute `terminal = True` and
-    perhaps a `direction`. The first to cross zero ends the solve.
+    `events` is a function `event(t, y, *args)` or a list of them, whose zeros are found. Each may have the attribute
+    `direction`. One with `terminal = True` ends the solve; another may cross zero up to `max_events` times.
 
     A solve that fails, or needs more than `max_steps` steps, raises RuntimeError, except under
     `gk.rejecting_failures()`. With `dense_output=True` the result's `sol(t)` gives the solution at any times within
@@ -144,8 +146,9 @@ def solve_ivp(
         )
     if vectorized:
         raise ValueError("solve_ivp: vectorized=True is not supported, nor needed; write the function for one state")
-    if operator.index(max_steps) < 1:
-        raise ValueError(f"solve_ivp: got max_steps={max_steps}; it must be at least 1")
+    for role, limit in (("max_steps", max_steps), ("max_events", max_events)):
+        if operator.index(limit) < 1:
+            raise ValueError(f"solve_ivp: got {role}={limit}; it must be at least 1")
     rejects, extra, unknowns = is_rejecting(), unpacked_arguments("solve_ivp", args), Unknowns("solve_ivp", "y0", y0)
     right_side = unknowns.traced(lambda t, y: fun(t, y, *extra), numbers=1)
     y = unknowns.vector
@@ -180,7 +183,7 @@ def solve_ivp(
         operands = Operands(stop_gradient(controls), [start, span, *map(wrap, right_side.constants)], state)
         if first_step is None:
             operands = _with_first_step(system, operands)
-    problem = _Problem(unknowns, system, operands, traced_events, flaws, gk.copy(given_span))
+    problem = _Problem(unknowns, system, operands, traced_events, max_events, flaws, gk.copy(given_span))
     times = given_span if t_eval is None else as_floats(t_eval)
     if times.ndim != 1 or not times.shape[0]:
         raise ValueError(f"solve_ivp: t_eval has shape {times.shape}; pass a vector of at least one time")
@@ -195,6 +198,7 @@ class _Problem:
     system: System
     operands: Operands
     events: list[Event]
+    max_events: int
     flaws: dict[int, Tensor]
     """Whether the input deserves each of these statuses."""
     span: Tensor
@@ -207,21 +211,34 @@ class _Problem:
             flaws = {**self.flaws, _BAD_TIMES: ~is_ordered}
             controls = controls._replace(succeeded=~gk.any(gk.stack(list(flaws.values()))))
             system = replace(self.system, outputs=operator.index(times.shape[0]))
-            operands, t_events, y_events = Operands(controls, [start, times, *closed_over], state), None, None
-            if self.events:
-                solved, times, t_events, at_events = solve_to_event(system, operands, self.events)
-                y_events = [self.unknowns.nested(vectors, 1) for vectors in at_events]
-            else:
-                solved = solve(system, operands)
+            operands = Operands(controls, [start, times, *closed_over], state)
+            solved, times, t_events, at_events = self._with_events(system, operands)
             status = solved.status
             for code, is_flawed in flaws.items():
                 status = gk.where(is_flawed, code, status)
                 if not system.rejects:  # Otherwise the start and the times may be a trial point's.
                     require(~is_flawed, f"solve_ivp: {_MESSAGES[code]}")
             failures = {f"solve_ivp: {text}": status == code for code, text in _MESSAGES.items() if code < 0}
-            values, t_events = guarded((solved.values, t_events), failures, system.rejects)
-        y = self.unknowns.nested(values.T)
-        return OdeResult(gk.copy(times), y, status >= 0, status, solved.steps, t_events, y_events)
+            values, t_events, at_events = guarded((solved.values, t_events, at_events), failures, system.rejects)
+        y, y_events = self.unknowns.nested(values.T), [self.unknowns.nested(own, 1) for own in at_events]
+        return OdeResult(gk.copy(times), y, status >= 0, status, solved.steps, t_events or None, y_events or None)
+
+    def _with_events(self, system: System, operands: Operands) -> tuple[Solved, Tensor, list[Tensor], list[Tensor]]:
+        """The solve, the times of its outputs, and the times and values of each event."""
+        if terminal := [event for event in self.events if event.is_terminal]:
+            solved, times, t_events, y_events, until = solve_to_event(system, operands, terminal)
+        else:
+            solved, times, t_events, y_events = solve(system, operands), operands.constants[1], [], []
+            until = gk.astype(self.span[1], times.dtype)
+        operands = operands._replace(controls=operands.controls._replace(succeeded=solved.status >= 0))
+        for place, event in enumerate(self.events):
+            if not event.is_terminal:
+                found = find_crossings(system, operands, event, until, self.max_events)
+                t_events.insert(place, found.times)
+                y_events.insert(place, found.values)
+                status = gk.where((solved.status >= 0) & (found.status < 0), found.status, solved.status)
+                solved = solved._replace(status=status)
+        return solved, times, t_events, y_events
 
     def solution(self, t: Any) -> Any:
         """The solution, with the axes of `t` last."""
@@ -231,7 +248,8 @@ class _Problem:
         times = given.reshape(-1)
         order = gk.argsort(self.operands.controls.direction * times)
         back = gk.argsort(order).reshape(given.shape)
-        return tree.map_leaves(lambda part: part[..., back], self.solved(times[order]).y)
+        ending = replace(self, events=[event for event in self.events if event.is_terminal])
+        return tree.map_leaves(lambda part: part[..., back], ending.solved(times[order]).y)
 
 
 def _with_first_step(system: System, operands: Operands) -> Operands:
