@@ -178,3 +178,12 @@ def test_a_solve_that_fails_is_a_rejected_step_but_raises_at_the_start(fit):
     assert_allclose(found.x, 0.95, rtol=1e-3)
     with pytest.raises(RuntimeError, match="blow up"):
         fit(2.0)
+
+
+def test_bounds_in_scipys_forms():
+    optimize = pytest.importorskip("scipy.optimize")
+    for bounds in (optimize.Bounds(0, 1), optimize.Bounds([0, 0, 0], [1, 9, 1]), ((0, 1), (None, None), (None, 1))):
+        found = gk.least_squares(lambda x: x - np.array([-1, 0.5, 2]), np.full(3, 0.2), bounds=bounds, jit=False)
+        np.testing.assert_allclose(found.x, [0, 0.5, 1], atol=1e-7)
+    with pytest.raises(ValueError, match="x0 holds 3 numbers"):
+        gk.minimize(gk.sum, np.zeros(3), bounds=optimize.Bounds([0, 0], [1, 1]))

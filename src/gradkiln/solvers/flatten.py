@@ -103,7 +103,12 @@ class Packing:
 
     def limits(self, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
         """The vectors of lower and upper bounds, from (lower, upper) or from a list with such a pair per number."""
-        if isinstance(bounds, list) and len(bounds) == self.start.size and all(map(_is_pair, bounds)):
+        is_listed = isinstance(bounds, list) or (isinstance(bounds, tuple) and len(bounds) != 2)
+        if hasattr(bounds, "lb") and hasattr(bounds, "ub"):  # SciPy's `Bounds`.
+            lower, upper = np.asarray(bounds.lb, float64), np.asarray(bounds.ub, float64)
+            if {lower.shape, upper.shape} - {(), (1,), self.start.shape}:
+                raise ValueError(f"{self.function}: got bounds={bounds!r:.60}; x0 holds {self.start.size} numbers")
+        elif is_listed and len(bounds) == self.start.size and all(map(_is_pair, bounds)):
             lower, upper = (_filled(side, absent) for side, absent in zip(zip(*bounds), (-np.inf, np.inf)))
         elif not isinstance(bounds, tuple) or len(bounds) != 2:
             raise ValueError(
@@ -117,7 +122,7 @@ class Packing:
             )
         else:
             lower, upper = self._limit(bounds[0], -np.inf), self._limit(bounds[1], np.inf)
-        lower, upper = self.rounded(lower), self.rounded(upper)
+        lower, upper = self.rounded(lower), self.rounded(upper)  # This broadcasts them.
         if not np.all((lower <= self.start) & (self.start <= upper)):
             raise ValueError(f"{self.function}: x0 is outside bounds=(lower, upper); start within them")
         return lower, upper
