@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow test-random test-pytorch test-cross lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-slow test-random test-pytorch test-newest-pytorch test-cross lint docs bench test-gpu bench-gpu
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -42,6 +42,15 @@ test-random: $(VENV)/installed-test
 # PyTorch's own tables of operators, modules and optimisers. It prints how many agree, and why the others are refused.
 test-pytorch: $(VENV)/installed-test
 	$(PYTEST) -m tables -rP tests/pytorch/test_tables.py
+
+# `make test` has the oldest PyTorch that the extra allows. This has the newest, in an environment of its own.
+NEWEST := .venv-newest-pytorch
+test-newest-pytorch:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --disable-pip-version-check --upgrade --upgrade-strategy eager --editable '.[torch]' \
+		expecttest hypothesis pytest pytest-xdist scipy transformers
+	$(NEWEST)/bin/python -c 'import torch; print("PyTorch", torch.__version__)'
+	$(subst $(BIN),$(NEWEST)/bin,$(PYTEST)) tests/pytorch
 
 # Exported C as WebAssembly, on Arm and for Cortex-M. The cross-compiler for the first two is the ziglang package.
 test-cross: $(VENV)/installed-test

@@ -238,6 +238,7 @@ class TestWhatCompiledCodeWouldLose:
 
         both_ways(program, is_quick=False)
 
+    @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
     @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
     def test_the_mode_of_a_torchscript_module(self):
         def program(stage):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import typing
 
 import numpy as np
 import pytest
@@ -421,3 +422,62 @@ class TestRandomNumbers:
         compiled = gk.jit(lambda: (torch.manual_seed(0), torch.randn(3))[1])
         torch.manual_seed(0)
         assert_close(compiled(), compiled(), 0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gradient_scaler_grows_and_skips_an_overflow(fused, on_numpy):
+    def program(stage):
+        model, scaler = perceptron(), torch.amp.GradScaler("cpu", growth_interval=2)
+        optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+
+        @stage
+        def step(x, factor):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        scales = []
+        for number in range(10):
+            step(torch.randn(5, 4), 1e38 if number in (4, 7) else 1.0)
+            scales.append(scaler.get_scale())
+        return scales, dict(model.state_dict())
+
+    both_ways(program, is_quick=False)
+
+
+def test_the_operators_of_a_gradient_scaler_are_compiled(on_numpy):
+    def program(stage):
+        scale, count = torch.tensor(2.0**126), torch.zeros((), dtype=torch.int32)
+
+        @stage
+        def step(gradient):
+            found, gradient = torch.zeros(()), gradient.clone()
+            torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, torch.tensor(0.25))
+            torch._amp_update_scale_(scale, count, found, 2.0, 0.5, 2)
+            return gradient, found, scale.clone(), count.clone()
+
+        return [step(torch.tensor([1.0, own])) for own in (1, 2, 3, 4, 5, torch.inf, 6, torch.nan, 7, 8)]
+
+    both_ways(program, traces=1)
+
+
+def test_a_model_may_keep_the_handle_of_a_hook(on_numpy):
+    def make():
+        model = perceptron()
+        model.handle = model[0].register_forward_hook(lambda module, inputs, output: Reversal.apply(output, 0.5))
+        return model
+
+    both_ways(training(make, classification, labelled), traces=2)
+
+
+def test_a_model_of_many_modules_that_spells_a_type_is_compiled(on_numpy):
+    """Neither the empty dicts of the modules nor the types in `typing`'s caches count as too much to guard."""
+    spelled = [typing.Sequence[typing.Literal[number]] for number in range(100)]  # noqa: F841
+
+    def program(stage):
+        model = nn.Sequential(nn.Linear(4, 4), *[nn.Identity() for _ in range(1500)])
+        predict = stage(lambda x: typing.cast(typing.Sequence[torch.Tensor], model(x).detach()))
+        return [predict(torch.randn(4)) for _ in range(3)]
+
+    both_ways(program, traces=1)

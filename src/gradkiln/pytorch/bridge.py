@@ -29,6 +29,7 @@ from gradkiln.pytorch.recorder import Recorder
 from gradkiln.pytorch.results import INERT, can_be_remade, is_bare, leaves_of
 from gradkiln.pytorch.values.optimizers import branchless_extremes
 from gradkiln.pytorch.values.replacements import replacements
+from gradkiln.staging.function import Compiled
 from gradkiln.staging.guests import Guest, Link
 from gradkiln.staging.habits import Unrepeatable
 from gradkiln.staging.python.authors import guest_packages
@@ -45,6 +46,7 @@ __all__ = ["Session", "array_of", "can_be_an_input", "from_array", "is_being_tra
 
 guest_packages.add("torch")
 count_as_library(os.path.dirname(torch.__file__))
+private.hide_from_dynamo(Compiled.__call__)
 from_array = torch.from_numpy
 _MOST_PLACES = 10_000
 _IN_A_STEP = "call backward() inside the compiled function"
@@ -83,7 +85,9 @@ class Session(Guest):
         return issubclass(type(value), torch.Tensor | torch.Generator)
 
     def is_inert(self, value: Any) -> bool:
-        return issubclass(type(value), (*INERT, *private.OPERATOR_TYPES, torch.Size))
+        kinds = (*INERT, *private.OPERATOR_TYPES, torch.Size)
+        is_a_counter = value is torch.utils.hooks.RemovableHandle  # The class numbers all hooks, our own too.
+        return issubclass(type(value), kinds) or is_a_counter or private.is_part_of_dynamo(value)
 
     version_of = staticmethod(private.dict_version)
 

@@ -14,7 +14,8 @@ from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import DTYPES, is_ordinary
 from gradkiln.pytorch.recorder import Recorder, tensors_in
 from gradkiln.pytorch.sizes import Sized, size_of, symbol_for
-from gradkiln.pytorch.spellings import SPELLINGS
+from gradkiln.pytorch.substitutes.control import CONTROL
+from gradkiln.pytorch.substitutes.spellings import SPELLINGS
 from gradkiln.pytorch.values.incoming import MAKE_TENSORS, ONE_OPERATION, TAKE_TENSORS, Incoming, stem_of
 from gradkiln.pytorch.values.indices import index
 from gradkiln.pytorch.values.outgoing import READERS, Outgoing
@@ -55,6 +56,10 @@ class Interception:
         if any(map(is_lazy, given)):
             return self._initialise(function, arguments, keywords)
         self.ledger.aside(self._touch_all, given)
+        if private.takes_functions(function):
+            return self._control(name, arguments)
+        if function is private.can_be_nested:  # Whatever the answer, PyTorch nests nothing under a mode.
+            return False
         if is_accessor:
             return self._access(function, name, getattr(function.__self__, "__name__", ""), arguments)
         if name in MAKE_TENSORS and (made := self.incoming.from_data(function, arguments, keywords)) is not None:
@@ -75,7 +80,7 @@ class Interception:
         if name in _HOOKS and id(arguments[0]) in self.ledger.olds:
             self.ledger.note(f"calls {name} on a tensor from outside")
         elif name in _RECURRENT and not keywords and not isinstance(arguments[3], list | tuple):
-            from gradkiln.pytorch.recurrent import run_layers
+            from gradkiln.pytorch.substitutes.recurrent import run_layers
 
             return run_layers(self.recorder, function, *arguments)
         elif name in _MISUSE_OUT and (out := keywords.get("out")) is not None:
@@ -91,6 +96,12 @@ class Interception:
             return self._differentiate(function, arguments, keywords)
         result = self.mode.enter_into(function, arguments, keywords) if is_python else function(*arguments, **keywords)
         return _for_the_user(result) if name in _OF_SHAPES else result
+
+    def _control(self, name: str, arguments: Any) -> Any:
+        if name not in CONTROL:
+            self.ledger.refuse(f"PyTorch's operation {name} cannot be compiled")
+        with self.mode:
+            return CONTROL[name](self.ledger, *arguments)
 
     def _initialise(self, function: Any, arguments: Any, keywords: Any) -> Any:
         """A lazy module's parameter has no shape yet. Once it has one, nothing can take that back."""

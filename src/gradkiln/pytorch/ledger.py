@@ -36,6 +36,10 @@ def can_be_an_input(tensor: Any) -> bool:
     return type(tensor) is torch.Tensor and is_ordinary(tensor) and tensor.dtype in DTYPES and not vars(tensor)
 
 
+class NeedsTheWholeTrace(BaseException):
+    """Ends the trial of a body of `torch.cond` or `torch.while_loop`. Users' code must not catch it."""
+
+
 class Ledger:
     """Its methods run unrecorded. `olds` has the tensors that are older than the trace, by `id`."""
 
@@ -44,6 +48,7 @@ class Ledger:
         self.olds: dict[int, Old] = {}
         self.outer_memories: list[Memory] = []
         self.has_recorded = self.has_noted = False
+        self.is_on_trial = False  # In a body that Python can also run as a part of the whole trace.
         self.crossings: list[tuple[Node, np.ndarray]] = []
         self.handles: list[Any] = []  # Of our hooks on the caller's graph.
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()  # By storage.
@@ -58,6 +63,11 @@ class Ledger:
         error = NotImplementedError(f"jit: {message}")
         self.tracer.scope.note_refusal(error)
         raise error
+
+    def refuse_in_a_body(self, action: str, remedy: str) -> NoReturn:
+        if self.is_on_trial:
+            raise NeedsTheWholeTrace
+        self.refuse(f"{action} in a loop or a branch of ours; {remedy}")
 
     def note(self, action: str, remedy: str = _OUTSIDE) -> None:
         """The trace serves its own call alone, so what PyTorch has computed stands."""
@@ -187,7 +197,7 @@ class Ledger:
         self._see_direct_writes(tensor, memory)
         memory.is_blank = False
         if context.scope is not (memory.value._scope or self.tracer.scope):
-            self.refuse("a PyTorch tensor from outside is changed in a loop or a branch of ours; use our tensors there")
+            self.refuse_in_a_body("a PyTorch tensor from outside is changed", "use our tensors there")
         if memory.source is not None:
             raise Unrepeatable("changes what it took from a tensor by indexing it with another", "assign to x[i]")
         if memory.lender is not None:  # The next trace gets the array itself.

@@ -14,11 +14,14 @@ import torch
 from torch._decomp import decomposition_table
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _guards = torch._C._dynamo.guards
+_DYNAMO = "torch._dynamo.eval_frame"
 
 dict_version = _guards.dict_version
+can_be_nested = torch._nested_tensor_from_mask_left_aligned
 increment_versions = torch._C._increment_version
 VERSION = "_version"
 version_of = operator.attrgetter(VERSION)
@@ -108,6 +111,46 @@ def as_an_export() -> Iterator[None]:
             switch(False)
 
 
+def without_dynamo() -> list[tuple[Any, str, Any]]:
+    """The attributes, with their values, under which `torch.compile` and `torch.cond` call their functions plainly."""
+
+    def call(function: Callable[..., Any], arguments: Any, keywords: Any = None) -> Any:
+        return function(*arguments, **(keywords or {}))
+
+    found: list[tuple[Any, str, Any]] = [(torch._higher_order_ops.utils, "_hop_compile_and_call", call)]
+    if (dynamo := sys.modules.get(_DYNAMO)) is not None:
+        found.append((dynamo, "_stance", dynamo.DynamoStance("force_eager")))
+    return found
+
+
+def is_part_of_dynamo(value: Any) -> bool:
+    """What a function from `torch.compile` holds besides the user's function. A trace uses none of it."""
+    dynamo = sys.modules.get(_DYNAMO)
+    return dynamo is not None and (
+        issubclass(type(value), dynamo._TorchDynamoContext | dynamo.convert_frame.CatchErrorsWrapper)
+        or value is torch._C._is_tracing.__self__
+    )
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """`torch.compile` ends its graph before a call of this, and looks at nothing that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True
+
+
+def takes_functions(function: Any) -> bool:
+    """Whether it is the operator behind `torch.cond` or the like."""
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def flatten(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves, and what builds the same containers around others."""
+    leaves, structure = _pytree.tree_flatten(value)
+    return leaves, structure.unflatten
+
+
 def is_being_transformed() -> bool:
     """Whether a mode, a tracer or a transform such as `torch.func.vmap` must see each operation."""
     return bool(
@@ -139,7 +182,8 @@ def global_hooks() -> list[dict[Any, Any]]:
 
 
 def global_switches() -> list[tuple[dict[str, Any], str]]:
-    return [(vars(torch.nn.utils.parametrize), "_cache_enabled"), (vars(torch.nn.utils.parametrize), "_cache")]
+    caching, attention = vars(torch.nn.utils.parametrize), vars(torch.backends.mha)
+    return [(caching, "_cache_enabled"), (caching, "_cache"), (attention, "_is_fastpath_enabled")]
 
 
 def will_run(node: Any) -> bool:

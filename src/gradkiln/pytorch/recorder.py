@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradkiln.core.basics import reshape, zeros
-from gradkiln.core.context import pristine, setting, user_source
+from gradkiln.core.context import context, pristine, setting, user_source
 from gradkiln.core.dim import UndecidableError, exposed, has_dims
 from gradkiln.core.node import Node, constant, scalar
 from gradkiln.functions import reductions
@@ -68,7 +68,7 @@ class Recorder:
     def _record(self, overload: Any, arguments: Any, keywords: Any) -> Any:
         operation = describe(overload)
         if operation is None:
-            self.ledger.refuse(f"{overload} cannot be compiled; use torch.where, or Python's if")
+            self.ledger.refuse(f"PyTorch's operation {overload} cannot be compiled")
         if operation.is_passive or _is_about_shapes(arguments, keywords):
             return overload(*arguments, **keywords)
         if operation.name in ("size", "stride", "numel"):  # Only a tensor of run-time sizes is asked in this way.
@@ -191,6 +191,8 @@ class Recorder:
         """PyTorch's own draw only checks the arguments."""
         if not operation.is_random:
             return run()
+        if context.scope is not self.tracer.scope:
+            self.ledger.refuse_in_a_body("PyTorch draws random numbers", "draw them outside, or with gk.random")
         generator = self.streams.of(named.get("generator")).generator
         before = generator.get_state()
         try:

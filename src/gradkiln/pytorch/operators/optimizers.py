@@ -1,4 +1,4 @@
-"""The updates of `torch.optim` with `fused=True`."""
+"""The updates of `torch.optim` with `fused=True`, and those of `torch.amp.GradScaler`."""
 
 from __future__ import annotations
 
@@ -83,3 +83,20 @@ def _adagrad(*lists: list[Tensor], lr_decay: Any, eps: Any, **options: Any) -> N
         slope, rate = own.slope(parameter, gradient), own.rate / (1 + (typed(step, float64) - 1) * lr_decay)
         total = own.keep(total, total + slope * slope)
         own.keep(parameter, parameter - slope * typed(rate, parameter.dtype) / (gk.sqrt(total) + eps))
+
+
+@rule("_amp_foreach_non_finite_check_and_unscale_", writes=("self", "found_inf"))
+def _unscale(gradients: list[Tensor], found: Tensor, factor: Tensor) -> None:
+    for gradient in gradients:
+        assign(found, read(gk.where(gk.all(gk.isfinite(gradient)), found, 1.0)))
+        assign(gradient, read(gradient * typed(gk.reshape(factor, ()), gradient.dtype)))
+
+
+@rule("_amp_update_scale_", writes=("self", "growth_tracker"))
+def _update_scale(scale: Tensor, count: Tensor, found: Tensor, growth: Any, backoff: Any, interval: int) -> Tensor:
+    has_failed = gk.reshape(found, ()) != 0
+    is_due = gk.reshape(count, ()) + 1 == interval
+    grown, shrunk = [typed(typed(scale, float64) * factor, scale.dtype) for factor in (growth, backoff)]
+    assign(scale, read(gk.where(has_failed, shrunk, gk.where(is_due & gk.isfinite(grown), grown, scale))))
+    assign(count, read(gk.where(has_failed | is_due, 0, count + 1)))
+    return scale

@@ -32,7 +32,7 @@ def _converted(incoming: Incoming, part: Any, *, is_alone: bool) -> Any:
     if _holds_tensors(part):
         return incoming.from_data(torch.tensor, (part,), {})
     is_array = is_stand_in(part) and is_live(part) and isinstance(part, np.ndarray) and part.ndim > 0
-    if (is_array and part.dtype.kind == "i") or (is_alone and is_integer(part)):
+    if (is_array and np.issubdtype(part.dtype, np.signedinteger)) or (is_alone and is_integer(part)):
         return incoming.tensor_for(part, torch.int64)
     return mapped(plain, part)
 

@@ -100,6 +100,9 @@ class Reach(Walk):
         self._add(place)
         self._drain()
 
+    def is_too_large(self) -> bool:
+        return len(self.places) - self.empty_dicts > MOST_PLACES
+
     def has_started(self, code: types.CodeType) -> bool:
         return self._started.get(id(code)) is code
 
@@ -171,7 +174,7 @@ class Reach(Walk):
         while self._pending:
             value, label, is_named = self._pending.pop()
             kind = type(value)
-            if len(self.places) > MOST_PLACES:
+            if self.is_too_large():
                 self.is_complete = False
             elif kind is types.SimpleNamespace and COMPARED in self.names.uses.get(label, ()):
                 self._pending += [(vars(value), label, False), (value, "", False)]  # C compares all its attributes.
@@ -210,6 +213,8 @@ class Reach(Walk):
             self._queue([value.function], label)  # A compiled function is part of the trace that calls it.
             if value.__class__ is not kind:  # It stands for an object.
                 return
+        elif kind.__module__ == "typing" and not issubclass(kind, type):  # Its caches hold every type ever spelled.
+            return self._queue([dictionary_of(value).get(name) for name in ("__origin__", "__args__")], label)
         elif kind in (operator.attrgetter, operator.methodcaller):
             self._open_all()
         elif issubclass(kind, contextlib.ContextDecorator) and "gen" in dictionary_of(value):

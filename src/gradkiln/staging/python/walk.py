@@ -41,6 +41,7 @@ class Walk:
         self.names = Names()  # Of all the code together.
         self.seen: dict[int, Any] = {}
         self.places: dict[Any, Place] = {}
+        self.empty_dicts = 0  # Among the places. They are tested all at once, at almost no cost.
         self.settled: set[Place] = set()  # Functions of trusted modules, which hold nothing of the user's.
         self.lifted: dict[Place, Any] = {}
         self._is_alone = is_alone()  # Or else another thread could see a stand-in, or assign to its place.
@@ -98,6 +99,7 @@ class Walk:
 
     def _take_entries(self, holder: dict[Any, Any], label: str, skipped: set[Any]) -> None:
         place: Any = self.places.setdefault((Entries, (id(holder), id(None))), Entries(holder, label, skipped))
+        self.empty_dicts += not holder
         for key, value in list(holder.items()):
             if key in skipped or type(value) in (bool, int, str, type(None)):
                 continue

@@ -312,7 +312,7 @@ class Watcher:
             self.note(f"advances the iterator or file {label!r}", _MOVE, self.source_of(label), is_reversible=False)
         for module in self._missing_modules & sys.modules.keys():
             self.note(f"imports {module}", _MOVE)
-        if len(reach.places) > MOST_PLACES:
+        if reach.is_too_large():
             self.note(f"can reach more than {MOST_PLACES:,} Python values", "pass it only what it needs")
 
 
