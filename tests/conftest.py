@@ -93,6 +93,13 @@ def arrays_reach_compiled_code(request, monkeypatch):
 
 
 @pytest.fixture
+def with_dynamo(monkeypatch):
+    """`torch.compile` switches off the checks of PyTorch's distributions for good, and other tests need them."""
+    distribution = pytest.importorskip("torch").distributions.Distribution
+    monkeypatch.setattr(distribution, "_validate_args", distribution._validate_args)
+
+
+@pytest.fixture
 def on_numpy(monkeypatch):
     """Compiled functions run on NumPy. What they do with state is the same, and no compiler is waited for."""
     monkeypatch.setattr(toolchain, "find_toolchain", lambda: None)

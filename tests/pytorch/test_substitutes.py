@@ -8,7 +8,7 @@ from torch import nn
 
 import gradkiln as gk
 
-pytestmark = pytest.mark.usefixtures("on_numpy")
+pytestmark = pytest.mark.usefixtures("on_numpy", "with_dynamo")
 
 
 def compiled_in_place(model):

@@ -95,7 +95,7 @@ def test_gradients_that_gather_over_calls_must_be_there(tmp_path):
     assert weight.grad.tolist() == [3, 5]
 
 
-def test_torch_compile_finds_the_back_end():
+def test_torch_compile_finds_the_back_end(with_dynamo):
     model = network()
     twin = copy.deepcopy(model)
     compiled = step_for(torch.compile(model, backend="gradkiln"), torch.optim.SGD(model.parameters(), 0.1))
@@ -106,7 +106,7 @@ def test_torch_compile_finds_the_back_end():
     assert_close(dict(model.state_dict()), dict(twin.state_dict()))
 
 
-def test_sizes_that_dynamo_passes_as_integers_share_compilations():
+def test_sizes_that_dynamo_passes_as_integers_share_compilations(with_dynamo):
     from gradkiln.pytorch.backend import compile_graph
 
     graphs = []
