@@ -199,7 +199,7 @@ def test_the_child_of_a_fork_gets_the_same_bits(threads):
 
 
 @pytest.mark.parametrize(
-    "shapes", [(IMAGES, (4, 6, 1, 1)), ((2, 2, 7, 7), (256, 2, 3, 3)), ((2, 2, 9000), (3, 2, 3))], ids=str
+    "shapes", [(IMAGES, (65, 6, 1, 1)), ((2, 2, 7, 7), (256, 2, 3, 3)), ((2, 2, 9000), (3, 2, 3))], ids=str
 )
 def test_blas_keeps_the_convolutions_at_which_it_is_quicker(shapes, kernels):
     convolved(padding="same")(*map(gk.tensor, drawn(*shapes)))

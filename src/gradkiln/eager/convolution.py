@@ -34,6 +34,8 @@ _MOST_WASTE, _FEWEST_RESULTS, _MOST_PHASES, _LONGEST_ROW = 2.5, 4, 4, 4 * _BAND_
 """Limits on the grid's points for each result, an image's results, the phases and a row. Past them NumPy wins."""
 _COPYING_CHANNELS = 20
 """NumPy's copies of the windows take as long as the products for so many output channels."""
+_MOST_POINTWISE_CHANNELS = 64
+"""A filter of one tap needs no copies. Up to here BLAS gains little, and its threads would compete with ours."""
 
 
 class Axis(NamedTuple):
@@ -133,7 +135,7 @@ def _suits(down: Axis, across: Axis, channels: int) -> bool:
     results, taps = down.size * across.size, len(down.shifts) * len(across.shifts)
     is_dense = down.pitch * across.pitch <= results * min(_MOST_WASTE, 1 + _COPYING_CHANNELS / channels)
     fits = results >= _FEWEST_RESULTS and down.stride * across.stride <= _MOST_PHASES and across.pitch <= _LONGEST_ROW
-    return taps > 1 and is_dense and fits
+    return (taps > 1 or channels <= _MOST_POINTWISE_CHANNELS) and is_dense and fits
 
 
 def convolve(
