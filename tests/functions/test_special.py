@@ -15,6 +15,7 @@ ROUNDINGS = (8, 64, 512)
 THROUGH_A_LOGARITHM = ("erfinv", "erfcinv", "ndtri", "beta", "zeta", "gammainc", "log_gammainc", "log_beta")
 """These magnify the rounding of an exponent, as a rounding of their arguments would be."""
 SAME_FORMULA = ("gammaincc", "log_gammainc", "betaincc", "log_betainc", "log_betaincc")
+SLOW = (*SAME_FORMULA, "zeta of two", "y0", "k0e", "k1e")
 ENDS = [-np.inf, -1e300, -3.0, -2.5, -1.0, -0.0, 0.0, 0.5, 1.0, 2.0, 1e300, np.inf, np.nan]
 
 
@@ -73,7 +74,8 @@ def compare(name, count, dtype, stage, orders):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SAME_FORMULA)) for name in REFERENCES]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in REFERENCES],
 )
 def test_values_and_two_derivatives_match_mpmath(name):
     compare(name, 2 if "inc" in name else 8, np.float64, lambda function: function, 3)

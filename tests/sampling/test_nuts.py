@@ -64,7 +64,7 @@ def test_arviz_takes_the_result(schools):
     assert float(arviz.rhat(data)["spread"]) < 1.01 and float(arviz.ess(data)["spread"]) > 10_000
 
 
-@pytest.mark.parametrize("dense_mass", [False, True])
+@pytest.mark.parametrize("dense_mass", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_ill_scaled_correlated_gaussian(dense_mass):
     scales, centre = np.logspace(-6, 6, 6), np.logspace(-6, 6, 6) * 3
     correlation = 0.95 ** np.abs(np.subtract.outer(range(6), range(6)))
@@ -76,6 +76,7 @@ def test_an_ill_scaled_correlated_gaussian(dense_mass):
     assert chains.divergences == 0 and chains.sample_stats["n_steps"].mean() < (8 if dense_mass else 50)
 
 
+@pytest.mark.slow
 def test_bounds_of_every_kind_keep_the_density_in_its_own_units():
     def log_density(p):
         share, (wait, negative) = p
@@ -104,6 +105,7 @@ def test_a_failed_solve_is_a_rejected_step():
         nuts(log_density, -1.0)
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_samples_and_threads_do_not(threads, capsys):
     weight, runs = gk.tensor(2.0, requires_grad=True), []
     for count, seed in [(1, 0), (3, 0), (3, 1)]:
@@ -164,3 +166,13 @@ def test_a_long_run_on_heavy_tails_and_a_curved_ridge():
     assert_mean(x[..., :1] < scipy.stats.t(5).ppf(levels), levels)
     assert_mean(x[..., 2], 0.5)
     assert_mean((x[..., 3:] ** 2).mean(-1), 1)
+
+
+@pytest.mark.slow
+def test_the_manuals_change_of_variables_for_shares():
+    def log_density(z):
+        shares = gk.softmax(gk.pad(z, (0, 1)))
+        return gk.distributions.Dirichlet([0.7, 2, 5]).log_prob(shares) + gk.log(shares).sum()
+
+    z = nuts(log_density, np.zeros(2), num_samples=5000).samples
+    assert_mean(gk.softmax(gk.pad(z, ((0, 0), (0, 0), (0, 1))), -1), np.array([0.7, 2, 5]) / 7.7)

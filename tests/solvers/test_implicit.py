@@ -154,6 +154,7 @@ class TestKrylov:
         assert_same_derivatives(solution, dense, np.array([0.5, 2]))
 
     @KRYLOV
+    @pytest.mark.slow
     def test_compiled_and_mapped_at_any_scale(self, solver, matrix):
         sides = np.array([[1e-200], [0], [1e200], [np.nan]]) * SIDE
         x, info = gk.jit(gk.vmap(lambda b: getattr(gk.linalg, solver)(matrix, b, rtol=1e-12)))(sides)

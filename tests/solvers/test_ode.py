@@ -130,13 +130,14 @@ def test_derivatives_reach_parameters_start_and_times(method, transform):
     assert_allclose(transform(decay)(POINT, method), gk.grad(decay)(POINT, exact=True), rtol=1e-7)
 
 
-@pytest.mark.parametrize("outer", [gk.jacrev, gk.jacfwd])
+@pytest.mark.parametrize("outer", [pytest.param(gk.jacrev, marks=pytest.mark.slow), gk.jacfwd])
 @pytest.mark.parametrize("inner", [gk.jacrev, gk.jacfwd])
 def test_second_derivatives_in_every_mode(outer, inner):
     assert_allclose(outer(inner(decay))(POINT), gk.hessian(decay)(POINT, exact=True), rtol=1e-4)
 
 
 @both_methods
+@pytest.mark.slow
 def test_a_third_derivative(method):
     def final(rate):
         return solve_ivp(lambda t, y: -rate * y, (0, 2), 1.0, method).y[-1]
@@ -144,6 +145,7 @@ def test_a_third_derivative(method):
     assert_allclose(gk.grad(gk.grad(gk.grad(final)))(0.5), -8 / math.e, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_end_of_the_span_has_a_derivative_backwards_and_when_it_is_empty():
     def final(end):
         return solve_ivp(lambda t, y: -2 * y, (1, end), 3.0, **TIGHT).y[-1]
@@ -244,6 +246,7 @@ def test_states_keep_their_nesting_shape_and_type():
     assert_allclose(solve_ivp(lambda t, y: gk.cos(t), (0, 1), [0]).y, [[0, math.sin(1)]], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_module_trains_through_backward_and_in_a_compiled_step():
     layer, start = gk.nn.Linear(2, 2), gk.ones((3, 2))
 

@@ -144,6 +144,7 @@ def test_a_jump_is_refused_compiled_mapped_and_in_a_second_derivative():
 
 
 @both_methods
+@pytest.mark.slow
 def test_kinks_and_jumps_at_fixed_times_have_derivatives(method):
     def final(inputs):
         def field(t, y):

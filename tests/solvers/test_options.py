@@ -87,9 +87,16 @@ CONSTRAINED = {
 }
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 class TestConstraints:
     @pytest.mark.parametrize("name", CONSTRAINED)
-    @pytest.mark.parametrize(("unit", "height"), [(1, 1), (1e-9, 1e12), (1e7, 1e-15)])
+    @pytest.mark.parametrize(
+        ("unit", "height"),
+        [(1e-9, 1e12), slow(1, 1), slow(1e7, 1e-15)],
+    )
     def test_the_optimum_is_found_in_any_units(self, name, unit, height):
         function, start, constraints, bounds, expected = CONSTRAINED[name]
         units = unit * 100.0 ** np.arange(len(start))
@@ -120,7 +127,7 @@ class TestConstraints:
     @pytest.mark.parametrize(
         ("function", "constraints", "options", "text"),
         [
-            (gk.sum, [equal(on_circle), positive(lambda x: x[0] - 2)], {}, "does not meet"),
+            slow(gk.sum, [equal(on_circle), positive(lambda x: x[0] - 2)], {}, "does not meet"),
             (gk.sum, [equal(lambda x: gk.sum(x) - 1)], {}, "flat"),
             (gk.sum, [equal(lambda x: x[0] - x[1])], {}, ""),
             (gk.sum, [equal(on_circle)], {"steps": 1}, "maximum number"),
@@ -172,6 +179,7 @@ def growth(rate):
     "fit",
     [lambda start: gk.least_squares(growth, start), lambda start: gk.minimize(lambda p: gk.sum(growth(p) ** 2), start)],
 )
+@pytest.mark.slow
 def test_a_solve_that_fails_is_a_rejected_step_but_raises_at_the_start(fit):
     found = fit(0.6)
     assert found.success
