@@ -41,6 +41,8 @@ def compare(name, count, dtype, stage, orders):
     with np.errstate(all="ignore"):
         points = [axis.astype(dtype) for axis in points(count)]
     inside = np.all([(axis != 0) & (axis != np.round(axis)) | (np.abs(axis) > 300) for axis in points], 0)
+    if name == "betaln":  # A huge negative float32 is a whole number, and so a pole.
+        inside &= np.all([(axis > 0) | (axis != np.round(axis)) for axis in points], 0)
     points, limits = [axis[inside] for axis in points], np.finfo(dtype)
     magnifies = name.startswith(THROUGH_A_LOGARITHM)
     reaches = np.minimum(np.abs(points, dtype=float), np.inf if magnifies else 1)
