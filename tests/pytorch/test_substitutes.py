@@ -166,6 +166,20 @@ class TestControlFlow:
 
         controlled(function, [torch.full((3,), own) for own in (0.5, -0.5, 2.0, 0.51, 0.3)], traces=4)
 
+    def test_an_integer_that_a_branch_needs_is_followed(self):
+        def function(cond, loop, weight, x):
+            count = (x > 0).sum().item()
+            return cond(x[0] > -9, lambda: x + sum(range(count)), lambda: x - 1)
+
+        controlled(function, torch.tensor([[1.0, 1, 1], [1, 1, -1], [1, -1, -1], [1, 1, 1]]), traces=3)
+
+    def test_a_body_that_reads_values_runs_in_pytorch(self):
+        def function(cond, loop, weight, x):
+            at = (x > 99).long()
+            return loop(lambda x: x.sum() < 9, lambda x: (x[at] * 0 + float(x[0]) + 1,), (x,))
+
+        controlled(function, torch.rand(4, 3), is_quick=False)
+
     def test_each_step_draws_anew(self):
         def step(count, total, last):
             return count + 1, total + (last == (drawn := torch.rand(()))), drawn

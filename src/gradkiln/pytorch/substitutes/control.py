@@ -43,12 +43,12 @@ def _holds_now(condition: Any) -> bool:
 
 
 def _on_trial(ledger: Ledger, function: Function, *arguments: Any) -> Any:
-    """The body of our branch or loop. It has one path, and no draws."""
+    """The body of our branch or loop. It has one path, no draws, and nothing that Python must do."""
     guards, was_on_trial = ledger.tracer.branches.guards, ledger.is_on_trial
     count, ledger.is_on_trial = len(guards), True
     try:
         found = function(*arguments)
-        if len(guards) > count:
+        if len(guards) > count or ledger.watcher.effects:
             raise NeedsTheWholeTrace
         return found
     finally:

@@ -19,7 +19,7 @@ from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import DTYPES
 from gradkiln.pytorch.halves import HALVES
-from gradkiln.pytorch.ledger import Ledger
+from gradkiln.pytorch.ledger import Ledger, NeedsTheWholeTrace
 from gradkiln.pytorch.recorder import tensors_in
 from gradkiln.pytorch.sizes import real_of
 from gradkiln.pytorch.values.integers import item
@@ -107,6 +107,8 @@ class Outgoing:
         return self._counters.shared(number) if caller == "torch.optim.optimizer" and value.is_integer() else number
 
     def _pin_for_python(self, node: Node, value: Any) -> None:
+        if self.ledger.is_on_trial:  # The trial's guards are dropped, and the integer would stay a constant.
+            raise NeedsTheWholeTrace
         value = np.asarray(value, node.dtype)
         if (habits := self.tracer.habits) is not None:
             known, key = _integers.setdefault(habits, _Integers()), (user_source(), value.tobytes())
