@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 BENCH_FLAGS ?= --torch-compile --chart docs/benchmark.svg
 
-.PHONY: demo test test-slow test-random test-pytorch test-newest-pytorch test-cross lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-slow test-random test-pytorch test-newest-pytorch test-cross lint docs bench bench-int8 test-gpu bench-gpu
 # Two pips must not write to the environment at once, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -77,6 +77,10 @@ bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.equations
 	$(BIN)/python -m benchmarks.sampling
+
+# Flash, RAM, instructions, accuracy and time of int8 models, each against its bound. It needs the tools of test-cross.
+bench-int8: $(VENV)/installed-test
+	$(BIN)/python -m benchmarks.int8 $(INT8_FLAGS)
 
 bench-gpu: $(VENV)/installed-bench $(VENV)/installed-cuda13
 	$(BIN)/pip install --quiet --disable-pip-version-check 'jax[cuda13]==0.10.2'

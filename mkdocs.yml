@@ -62,6 +62,7 @@ nav:
       - cuda.md
   - Shipping and files:
       - c-export.md
+      - int8.md
       - graph-files.md
       - onnx.md
       - kann.md

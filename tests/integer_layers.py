@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from gradkiln.core.basics import cast
+from gradkiln.core.dtypes import float32
 from gradkiln.core.node import constant
 from gradkiln.primitives.quantized.grids import Grid, Quantized
-from gradkiln.primitives.quantized.layers import Filters, convolved, integer_sums
+from gradkiln.primitives.quantized.layers import Filters, convolved, integer_sums, mixed
 from gradkiln.primitives.quantized.pooling import integer_pool
 from gradkiln.primitives.quantized.rounding import Rounding
 from gradkiln.primitives.quantized.sliding import Slide
@@ -35,6 +37,8 @@ def operands(number):
     levels = random_bytes((count, *[slide.size for slide in slides], shape[-1] // groups), np.int8)
     scales = factor * np.resize([1, 0.77, 2, 1.3], 1 if number == 1 else count)
     x = random_bytes(shape, np.uint8 if number % 3 == 2 else np.int8)
+    if number in (0, 5):  # Weights of seven bits have a path of their own.
+        levels //= 2
     if factor > 0.5:
         x, levels = x % 8, levels // 32
     return (
@@ -59,5 +63,6 @@ def every_layer(*inputs):
             grid = Grid(1.0, 5, x.dtype)
             results.append(convolved(Quantized(x, grid), filters, bias, slides, groups, grid, rounding, bounds).node)
         results.append(integer_sums(x, constant(np.array(5, x.dtype)), filters, slides, groups))
+        results.append(mixed(cast(x, float32), filters, slides, groups))
         results += [integer_pool(x, slides, is_mean=is_mean) for is_mean in (False, True) if slides]
     return list(map(wrap, results))

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 OPTIONAL = {"cupy", "graphviz", "jax", "matplotlib", "mpi4py", "msgpack", "onnx", "onnxruntime", "pooch", "scipy"}
-OPTIONAL |= {"arviz", "torch", "zstandard"}
+OPTIONAL |= {"arviz", "tflite", "torch", "zstandard"}
 
 
 def name_of(page):

@@ -22,6 +22,7 @@ from gradkiln.tensors.scope import Scope
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
 COMMANDS = Path(__file__).with_name("command_line.txt")
+NEED_EXTRAS = ("onnx", "tflite")
 Parameter = inspect.Parameter
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 # Members that other modules of the package call, and that users are not promised.
@@ -45,8 +46,8 @@ def public_objects(module=gk):
             found |= public_objects(value)
     if module is not gk:
         return found
-    if importlib.util.find_spec("onnx"):
-        found |= {"gradkiln.onnx": gk.onnx, **public_objects(gk.onnx)}
+    for extra in filter(importlib.util.find_spec, NEED_EXTRAS):
+        found |= {f"gradkiln.{extra}": getattr(gk, extra), **public_objects(getattr(gk, extra))}
     classes = {name: value for name, value in found.items() if inspect.isclass(value) and is_ours(value)}
     for name, class_ in classes.items():
         inherited = {member for base in class_.__mro__[1:] if base in classes.values() for member in dir(base)}
@@ -94,7 +95,7 @@ def test_no_released_name_or_parameter_is_removed_or_changed():
     current, faults = public_objects(), []
     for line in SNAPSHOT.read_text("utf-8").splitlines():
         name, bracket, rest = line.partition("(")
-        if name.startswith("gradkiln.onnx") and not importlib.util.find_spec("onnx"):
+        if (extra := [*name.split("."), ""][1]) in NEED_EXTRAS and not importlib.util.find_spec(extra):
             continue
         if name not in current:
             faults.append(f"{name} is gone")
@@ -193,7 +194,7 @@ def test_a_name_from_another_library_gets_its_translation(name, advice):
 
 
 if __name__ == "__main__":
-    importlib.import_module("onnx")  # Without it the snapshot would lose those names.
+    list(map(importlib.import_module, NEED_EXTRAS))  # Without them the snapshot would lose those names.
     lines = [f"{name}{signature_of(value)}\n" for name, value in sorted(public_objects().items())]
     SNAPSHOT.write_text("".join(lines), "utf-8")
     COMMANDS.write_text("".join(f"{line}\n" for line in sorted(command_line(make_parser()))), "utf-8")

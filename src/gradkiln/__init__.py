@@ -60,6 +60,7 @@ _LAZY = {
     "formats.checkpoints": ("load", "save"),
     "formats.graph_file.file": ("load_graph", "save_graph"),
     "functions.random": ("multinomial",),
+    "quantization.api": ("quantize",),
     "solvers.failures": ("rejecting_failures",),
     "solvers.implicit.fixed_points": ("fixed_point",),
     "solvers.implicit.roots": ("root",),

@@ -153,6 +153,7 @@ from gradkiln.functions.sorting import unique_values
 from gradkiln.functions.special import digamma
 from gradkiln.functions.special import erf
 from gradkiln.functions.special import lgamma
+from gradkiln.quantization.api import quantize
 from gradkiln.solvers.failures import rejecting_failures
 from gradkiln.solvers.implicit.fixed_points import fixed_point
 from gradkiln.solvers.implicit.roots import root
@@ -475,6 +476,7 @@ __all__ = [
     'ptp',
     'pure_callback',
     'quantile',
+    'quantize',
     'rad2deg',
     'radians',
     'random',

@@ -58,7 +58,15 @@ def test_an_export_shaped_for_the_machine(machine, target, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_bare_metal_links_with_no_heap_no_doubles_and_a_small_stack(name, core, tmp_path):
     export(name, tmp_path, target="scalar")
-    compiler = ["arm-none-eabi-gcc", *STRICT, "-mthumb", *CORTEX[core], "-ffunction-sections", "-fdata-sections"]
+    compiler = [
+        "arm-none-eabi-gcc",
+        *STRICT,
+        "-Wcast-align",
+        "-mthumb",
+        *CORTEX[core],
+        "-ffunction-sections",
+        "-fdata-sections",
+    ]
     run(*compiler, "-fstack-usage", "-DMODEL_NO_MAIN", "-c", "model.c", "model_self_test.c", folder=tmp_path)
     frames = [line.split("\t") for line in (tmp_path / "model.su").read_text().splitlines()]
     assert {kind for _, _, kind in frames} == {"static"} and max(int(size) for _, size, _ in frames) <= 2048

@@ -1,9 +1,11 @@
+import sys
+
 import numpy as np
 import pytest
-from export_support import Loaded, normal, predictor, run, trainer
+from export_support import STRICT, Loaded, normal, predictor, run, trainer
 
 import gradkiln as gk
-from gradkiln import graph
+from gradkiln import graph, nn
 from gradkiln.cli import main
 
 
@@ -112,3 +114,59 @@ def test_files_that_hold_no_model(tmp_path, refused):
     refused("damaged", tmp_path / "short.kan")
     refused("No such file", tmp_path / "missing")
     refused("Is a directory", tmp_path)
+
+
+@pytest.fixture
+def detector(tmp_path):
+    """A streaming model as voice detectors are published: with a rate that picks a branch, and its state outside."""
+    from formats.onnx_text import onnx, parse
+
+    text = """g (float[batch, 4] audio, float[batch, 4] h, int64 sr) => (float[batch, 1] speech, float[batch, 4] hn) {
+        wide = Constant<value_int = 16000>()
+        is_wide = Equal(sr, wide)
+        heard = If(is_wide) <
+            then_branch = t () => (float[batch, 4] a) { a = MatMul(audio, w) },
+            else_branch = e () => (float[batch, 4] b) { b = Neg(audio) }>
+        sum = Add(heard, h)
+        hn = Tanh(sum)
+        speech = MatMul(hn, v)
+    }"""
+    onnx.save(parse(text, w=normal(4, 4), v=normal(4, 1)), tmp_path / "detector.onnx")
+    return tmp_path / "detector.onnx"
+
+
+def test_a_fixed_input_and_a_result_that_is_state(detector, tmp_path, capsys):
+    loaded, state = export(detector, tmp_path, "--fix", "sr=16000", "--state", "hn=h"), 0
+    assert "*workspace, const float *audio, float *speech);" in capsys.readouterr().out
+    for audio in normal(3, 1, 4):
+        state = np.tanh(audio @ normal(4, 4) + state)
+        np.testing.assert_allclose(loaded.call("run", audio, shape=(1, 1)), state @ normal(4, 1), atol=1e-5)
+
+
+def test_wiring_that_is_refused(detector, refused):
+    refused("one of the inputs ['audio', 'h', 'sr']", detector, "--fix", "rate=1")
+    refused("that input is int64[]", detector, "--fix", "sr=1.5")
+    refused("one for each element", detector, "--fix", "h=1,2")
+    refused("the results with names are ['speech', 'hn']", detector, "--state", "next=h")
+    refused("that result is float32[1, 1] and that input float32[1, 4]", detector, "--state", "speech=h")
+    refused("one of the inputs ['audio', 'sr']", detector, "--fix", "h=0", "--state", "hn=h")
+    refused("its size cannot vary", detector, "--state", "hn=h", "--max-size", "batch=2")
+
+
+def test_names_memory_by_layer_and_the_weights_section(detector, tmp_path):
+    model = gk.onnx.load(detector)
+    written = gk.export_c(model, *model.example_inputs(), path=tmp_path, target="scalar")
+    assert "const float *audio, const float *h, int64_t sr, float *speech, float *hn" in written.prototypes[0]
+
+    model = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 32))
+    written = gk.export_c(model, normal(1, 64), path=tmp_path, target="scalar")
+    first, *_, last = written.layers
+    assert (first.name, last.name) == ("0 Linear", "2 Linear") and first.ram_bytes >= 4 * 128
+    assert first.flash_bytes >= 4 * 64 * 128 and last.flash_bytes >= 4 * 128 * 32
+    assert sum(layer.flash_bytes for layer in written.layers) == written.constant_bytes
+    assert f"{last.flash_bytes:,}" in str(written) and "/* 2 Linear */" in (tmp_path / "model.c").read_text()
+    if sys.platform == "linux":
+        section = '-DMODEL_WEIGHTS_SECTION=__attribute__((section(".external")))'
+        run("cc", *STRICT, section, "-c", "model.c", folder=tmp_path)
+        sizes = dict(line.split()[:2] for line in run("size", "-A", tmp_path / "model.o").splitlines() if line)
+        assert int(sizes[".external"]) >= written.constant_bytes

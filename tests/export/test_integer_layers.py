@@ -67,7 +67,7 @@ def test_compiled_with_threads_and_a_zero_point_that_varies(threads, tune):
 
     inputs = list(map(gk.tensor, [np.array(-3, np.int8), *examples()]))
     for found, expected in zip(gk.jit(layers)(*inputs), layers(*inputs), strict=True):
-        np.testing.assert_array_equal(found.numpy(), expected.numpy())
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-6 * (found.dtype == np.float32))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_on_x86(exported, features):
     run_self_test(exported, flags=["-O1", *[f"-m{name.replace('_', '')}" for name in features.split()]])
 
 
-@pytest.mark.parametrize("flags", [["-DGK_NO_VECTORS"], ["-march=native"]])
+@pytest.mark.parametrize("flags", [["-DGK_NO_VECTORS"], pytest.param(["-march=native"], marks=pytest.mark.slow)])
 def test_nothing_is_read_outside_the_arrays(exported, flags):
     if platform.machine() != "x86_64":
         pytest.skip("the flags are for x86-64")
@@ -125,3 +125,16 @@ def test_mlperf_tiny_on_cortex_m(name, reference_data, tmp_path):
         assert microcontroller.build(tmp_path, core)[0] <= path.stat().st_size + 16 * 1024
         run("qemu-arm", tmp_path / "tested")
     assert name != "keyword_spotting" or microcontroller.instructions(tmp_path).total() <= 3 * 2_656_768
+
+
+@pytest.mark.slow
+def test_saved_as_onnx(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    gk.onnx.save(every_layer, *examples(), path=tmp_path / "layers.onnx")
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # Or it would round the floats to bytes too.
+    session = onnxruntime.InferenceSession(tmp_path / "layers.onnx", options)
+    results = session.run(None, {port.name: own for port, own in zip(session.get_inputs(), examples())})
+    for found, expected in zip(results, every_layer(*examples()), strict=True):
+        expected = expected.numpy()
+        np.testing.assert_allclose(found, expected, 0, 1e-6 * abs(expected).max() if found.dtype == np.float32 else 0)

@@ -209,4 +209,4 @@ def test_the_docs_list_the_operators():
     table = page.split("## Operators")[1].split("\n## ")[0]
     rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")]
     listed = [name for row in rows for name in re.findall(r"`([\w.]+)`", row)]
-    assert sorted(listed) == sorted(name.removeprefix("ai.onnx.ml.") for name in gk.onnx.supported_operators())
+    assert sorted(listed) == sorted(name.split(".")[-1] for name in gk.onnx.supported_operators())

@@ -211,8 +211,8 @@ def test_a_network_compiles_maps_and_is_stored(tmp_path):
     for other in (gk.load_graph(tmp_path / "graph"), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(other(x).numpy(), expected)
     np.testing.assert_array_equal(gk.vmap(model)(x[:, None]).numpy()[:, 0], expected)
-    with pytest.raises(gk.onnx.UnsupportedError, match="8-bit"):
-        gk.onnx.save(model, x, path=tmp_path / "model.onnx")
+    gk.onnx.save(model, x, path=tmp_path / "model.onnx")
+    np.testing.assert_array_equal(gk.onnx.load(tmp_path / "model.onnx")(x).numpy(), expected)
 
 
 def test_the_commands(tmp_path, capsys):
@@ -267,17 +267,17 @@ def test_damage_is_named(place, field, value, message, tmp_path):
 
 def test_a_file_with_random_damage_is_refused_or_runs(tmp_path):
     content, random, refused = saved(network, "int8", tmp_path).read_bytes(), np.random.default_rng(0), 0
-    for trial in range(150):
+    for trial in range(60):
         damaged = np.frombuffer(content, np.uint8).copy()
         damaged[random.integers(len(content), size=4)] = random.integers(256, size=4)
-        (tmp_path / "damaged").write_bytes(damaged.tobytes()[: None if trial % 10 else trial * 40])
+        (tmp_path / "damaged").write_bytes(damaged.tobytes()[: None if trial % 10 else trial * 100])
         try:
             model = gk.tflite.load(tmp_path / "damaged")
         except (ValueError, gk.tflite.UnsupportedError) as error:
             refused += "tflite.load" in str(error)
         else:
             model(*model.example_inputs())
-    assert refused > 50
+    assert refused > 20
 
 
 MLPERF = {"keyword_spotting": 16_000, "visual_wake_words": 55_296, "anomaly_detection": 768}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import Buffer, Statement, buffers_of, walk
-from gradkiln.core.context import context, setting
+from gradkiln.core.context import Source, context, setting
 from gradkiln.core.node import Node
 from gradkiln.export.text import comment
 
@@ -39,7 +39,7 @@ def naming_layers() -> setting:
 
     def name(callers: Sequence[Any]) -> str | None:
         for caller in callers:
-            if hasattr(type(caller), "layer_name"):
+            if type(caller).__module__.startswith("gradkiln.formats.") and hasattr(caller, "layer_name"):
                 return caller.layer_name
         modules = [caller for caller in callers if hasattr(type(caller), "named_modules")]
         for outer in reversed(modules):
@@ -48,17 +48,21 @@ def naming_layers() -> setting:
         return f"{paths[id(modules[0])][1]} {type(modules[0]).__name__}".strip() if modules else None
 
     def observe(node: Node, inputs: tuple[Node, ...]) -> None:
-        if node.value is None and context.origin is None and node.source and (layer := name(list(_callers()))):
+        is_new = node.value is None and not isinstance(context.origin, Node)  # A rewritten node has its layer already.
+        if is_new and node.source and (layer := name(list(_callers()))):
             node.source = source = _InLayer(node.source)
             source.layer = layer
 
     return setting(observer=context.observer or observe)
 
 
+def layer_at(source: Source | None) -> str | None:
+    return source.layer if isinstance(source, _InLayer) else None
+
+
 def layer_of(statement: Statement) -> str | None:
     """Kernels of several layers may be fused. They then count as one of those layers'."""
-    sources = (inner.source for inner in walk([statement]))
-    name = next((source.layer for source in sources if isinstance(source, _InLayer)), None)
+    name = next(filter(None, (layer_at(inner.source) for inner in walk([statement]))), None)
     return name if name is None or len(name) <= _LONGEST_NAME else f"{name[:28]}...{name[31 - _LONGEST_NAME :]}"
 
 

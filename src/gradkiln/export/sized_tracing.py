@@ -58,23 +58,29 @@ def trace_with_request(
     return _with_sizes(questions, lambda: trace_call(function, arguments, None, changing, sizes))
 
 
+def arguments_at(trace: Trace, sizes: dict[str, int]) -> tuple[Any, Any]:
+    """The trace's positional and keyword arguments, cut short or repeated to other sizes."""
+    arguments, shapes = trace.arguments, trace.sizes.shapes  # type: ignore[union-attr]
+    leaves = list(arguments.leaves)
+    for position, slot in arguments.inputs.items():
+        if slot in shapes:
+            node = arguments.nodes[slot]
+            leaves[position] = array = resized(moved(node.value, CPU), dim.bind(shapes[slot], sizes))
+            if isinstance(given := arguments.leaves[position], Tensor):
+                leaves[position] = wrap(constant(array)).requires_grad_(given.requires_grad)
+            elif arguments.kinds[position] is Kind.GUEST:
+                leaves[position] = bridge().from_array(array).requires_grad_(given.requires_grad)
+    return arguments.structure.unflatten(leaves)
+
+
 def padded(name: str, trace: Trace, body: Body, trace_at: Callable[[tuple[Any, ...]], Trace]) -> tuple[Body, Limits]:
     """`body`, a part of the trace, for the maxima and with the sizes as its last inputs; and the sizes it serves."""
     sizes: Any = trace.sizes
-    arguments = trace.arguments
 
     def works_at(other: dict[str, int]) -> bool:
-        leaves = list(arguments.leaves)
-        for position, slot in arguments.inputs.items():
-            if slot in sizes.shapes:
-                node = arguments.nodes[slot]
-                leaves[position] = array = resized(moved(node.value, CPU), dim.bind(sizes.shapes[slot], other))
-                if isinstance(given := arguments.leaves[position], Tensor):
-                    leaves[position] = wrap(constant(array)).requires_grad_(given.requires_grad)
-                elif arguments.kinds[position] is Kind.GUEST:
-                    leaves[position] = bridge().from_array(array).requires_grad_(given.requires_grad)
+        positional, _ = arguments_at(trace, other)
         try:
-            trace_at(arguments.structure.unflatten(leaves)[0])
+            trace_at(positional)
         except Exception:
             return False
         return True

@@ -19,7 +19,7 @@ from gradkiln.graph.sizes import check_kind, fed_array
 from gradkiln.nn.module import Module
 from gradkiln.staging.function import jit
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import eagerly, node_of
+from gradkiln.tensors.operands import adopted, eagerly, node_of
 from gradkiln.tensors.tensor import Tensor, wrap
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def _argument(feed: Node, value: Any) -> Any:
     holds_any_size = feed.dtype.itemsize >= int32.itemsize
     if isinstance(value, Tensor | RunTimeValue) or (isinstance(value, Dim) and holds_any_size):
         return value
-    return fed_array("Function", feed, value)
+    return fed_array("Function", feed, value) if (guest := adopted(value)) is None else guest
 
 
 def _evaluate(function: Function, *values: Any) -> Any:

@@ -26,5 +26,5 @@ from gradkiln.primitives.linalg import (
     pseudoinverse,
     systems,
 )
-from gradkiln.primitives.quantized import convolution, pooling
+from gradkiln.primitives.quantized import convolution, mixed, pooling
 from gradkiln.primitives.special import bessel, errors, gamma, incomplete

@@ -318,12 +318,15 @@ def _matrices(padder: _Padder, node: Node, *inputs: Node) -> Node:
     return reapply(node, tuple(padder.harmless(new, old.shape, 0) for new, old in zip(inputs, node.inputs)))
 
 
-def _images(padder: _Padder, node: Node, *inputs: Node) -> Node:
-    """Only their number may vary. Any bytes in the padding are harmless."""
-    image = node.inputs[0].shape[-1 - len(node.params["slides"]) :]
-    if has_dims(image) or any(has_dims(own.shape) for own in node.inputs[1:]):
+def _images(padder: _Padder, node: Node, x: Node, *weights: Node) -> Node:
+    """A window that reaches past the true image must find what it would be padded with."""
+    shape, slides = node.inputs[0].shape, node.params["slides"]
+    reaching = [axis for axis, slide in enumerate(slides, len(shape) - 1 - len(slides)) if slide[-1]]
+    is_miscounted = node.params.get("is_mean") and any(has_dims(shape[axis]) for axis in reaching)
+    if is_miscounted or has_dims(shape[-1]) or any(has_dims(own.shape) for own in node.inputs[1:]):
         raise _needs_fixed_sizes(node)
-    return reapply(node, inputs)
+    fill = lowest(x.dtype) if "is_mean" in node.params else node.params.get("zero", 0)
+    return reapply(node, (padder.masked(x, shape, fill, reaching), *weights))
 
 
 def _attention(padder: _Padder, node: Node, *inputs: Node) -> list[Node]:
@@ -398,7 +401,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("windows", "overlap_add"), _windows),
     **dict.fromkeys(("switch", "call"), _branch),
     **dict.fromkeys(("cholesky", "lu", "pivots", "solve_triangular", *_ON_THE_HOST), _matrices),
-    **dict.fromkeys(("packed_convolution", "packed_depthwise", "integer_pool"), _images),
+    **dict.fromkeys(("packed_convolution", "packed_depthwise", "packed_mixed", "integer_pool"), _images),
     **dict.fromkeys(("attention", "attention_vjp"), _attention),
     "size": lambda padder, node: padder.true(node.params["size"]),
     "reshape": _reshape,

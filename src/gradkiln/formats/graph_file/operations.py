@@ -210,6 +210,7 @@ OPERATIONS: dict[str, Operation] = {
             "dtype": dtype,
         },
     ),
+    "mixed_convolution": Operation(2, 2, {"slides": _slides, "groups": integer(1, MAXIMUM_ELEMENTS)}),
     "integer_pool": Operation(1, 1, {"slides": _slides, "is_mean": flag}),
     "attention": Operation(3, 6),
     "attention_vjp": Operation(7, 10),

@@ -17,6 +17,8 @@ from gradkiln.core.context import context
 from gradkiln.core.node import Node, constant
 from gradkiln.formats.onnx import operators as _operators  # noqa: F401
 from gradkiln.formats.onnx.operators.table import EXPANDED, NEWEST_OPSET, OPERATORS
+from gradkiln.formats.onnx.quantized.definitions import DEFINITIONS, written_out
+from gradkiln.formats.onnx.quantized.groups import grouped
 from gradkiln.formats.onnx.sizes import known_value, with_equal_sizes_merged
 from gradkiln.formats.onnx.values import UnsupportedError, array_of, attribute_value, dtype_of, type_proto
 from gradkiln.tensors.operands import eagerly
@@ -59,25 +61,21 @@ class Step:
     def __init__(self, proto: onnx.NodeProto, reader: Reader) -> None:
         self.kind = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         self.name = proto.name or next(filter(None, proto.output), "")
+        self.layer_name = self.name if proto.op_type in self.name else f"{self.name} {proto.op_type}"  # In an export.
         self.inputs, self.outputs = _trimmed(proto.input), _trimmed(proto.output)
         self.model, self.opset = reader.name, reader.opset
         self.graphs = {entry.name: Graph(entry.g, reader) for entry in proto.attribute if entry.type == entry.GRAPH}
         self.reads = {*self.inputs, *[name for graph in self.graphs.values() for name in graph.outer_names]} - {""}
         self.attributes: dict[str, Any] = {}
-        self._proto = proto if self.kind in EXPANDED else None
+        self._proto = proto if self.kind in EXPANDED or self.kind in DEFINITIONS else None
         self._expansions: dict[Any, Graph] = {}
         with reader.noting():
             plain = [entry for entry in proto.attribute if entry.name not in self.graphs]
             self.attributes = {entry.name: attribute_value(entry, reader.folder) for entry in plain}
             self._check(proto)
 
-    @property
-    def layer_name(self) -> str:
-        """What an export calls it."""
-        return self.name if self.kind in self.name else f"{self.name} {self.kind}"
-
     def _check(self, proto: onnx.NodeProto) -> None:
-        if self.kind not in OPERATORS and self.kind not in EXPANDED:
+        if self.kind not in OPERATORS and self._proto is None:
             raise UnsupportedError(self.kind)
         if self.kind == proto.op_type:
             if not onnx.defs.has(self.kind, self.opset):
@@ -88,6 +86,11 @@ class Step:
             if foreign := sorted(self.attributes.keys() - schema.attributes.keys()):
                 raise UnsupportedError(f"{self.kind} with {' and '.join(foreign)}")
             _check_form(proto, schema)
+        if definition := DEFINITIONS.get(self.kind):
+            if foreign := sorted(self.attributes.keys() - definition.attributes.split()):
+                raise UnsupportedError(f"{self.kind} with {' and '.join(foreign)}")
+            if len(self.inputs) < definition.fewest_inputs or len(self.outputs) != 1:
+                raise ValueError(f"the {self.kind} node {self.name!r} lacks inputs or its output; use another copy")
         if self.kind == "Cast":
             dtype_of(self.attributes.get("to", 0))
         if self.kind in OPERATORS:
@@ -144,11 +147,14 @@ class Step:
         return list(map(_as_nodes, results))
 
     def _expansion(self, operands: list[Value]) -> Graph:
-        """The standard's own definition of this operator, for inputs of these types."""
+        """The definition of this operator, which is the standard's own if it has one, for inputs of these types."""
         key = tuple(operand and operand.type for operand in operands)
         if key not in self._expansions:
             assert self._proto is not None
-            function = _definition(self._proto, self.opset, key)
+            if self.kind in DEFINITIONS:
+                function = written_out(self.kind, self.attributes, key)
+            else:
+                function = _definition(self._proto, self.opset, key)
             if not function.node:
                 raise UnsupportedError("the standard does not define it for these shapes, or while their sizes vary")
             wanted = [formal for formal, actual in zip(function.output, self.outputs) if actual]
@@ -156,6 +162,8 @@ class Step:
             graph = Graph(helper.make_graph(function.node, self.kind, [], []), reader, wanted)
             reader.finish()
             graph.inputs = list(function.input)
+            for part in [*graph.steps, *graph.plan]:
+                part.layer_name = self.layer_name
             graph.outputs = [formal if actual else "" for formal, actual in zip(function.output, self.outputs)]
             self._expansions[key] = graph
         return self._expansions[key]
@@ -231,7 +239,12 @@ class Graph:
             self.outer_names |= step.reads - defined
             defined.update(step.outputs)
         self.outer_names |= set(self.outputs) - defined
-        self._last_reader = {name: step for step in self.steps for name in step.reads}
+        self.arrange()
+
+    def arrange(self) -> None:
+        """Work out from the steps what runs."""
+        self.plan = grouped(self.steps, self.outputs)
+        self._last_reader = {name: step for step in self.plan for name in step.reads}
 
     def all_steps(self) -> Iterator[Step]:
         """Those of inner graphs too, each before the step that holds it."""
@@ -243,7 +256,7 @@ class Graph:
     def run(self, given: Mapping[str, Value], training: bool, outer: Any = None) -> list[Value]:
         own = {name: constant(array) for name, array in self.constants.items()} | dict(given)
         values = own if outer is None else ChainMap(own, outer)
-        for step in self.steps:
+        for step in self.plan:
             results = step(values, training)
             for name in step.reads:
                 if self._last_reader[name] is step and name not in self.outputs:

@@ -18,6 +18,8 @@ from gradkiln.core.node import constant, stop_gradient
 from gradkiln.formats.onnx.file import check_text, inlined, read_model, reading
 from gradkiln.formats.onnx.graph import Graph, Reader
 from gradkiln.formats.onnx.operators.table import EXPANDED, OPERATORS
+from gradkiln.formats.onnx.quantized.definitions import DEFINITIONS
+from gradkiln.formats.onnx.quantized.groups import Group
 from gradkiln.formats.onnx.values import UnsupportedError, dtype_of
 from gradkiln.formats.ports import LoadedModule, Port
 from gradkiln.formats.storage import PathLike
@@ -68,6 +70,7 @@ def _untie(graph: Graph) -> None:
     copies = [step for step in graph.steps if step.kind == "Identity" and step.inputs[0] in graph.constants]
     graph.constants |= {step.outputs[0]: graph.constants[step.inputs[0]] for step in copies}
     graph.steps = [step for step in graph.steps if step not in copies]
+    graph.arrange()
 
 
 def _roles(graph: Graph) -> tuple[set[str], set[str]]:
@@ -81,6 +84,16 @@ def _roles(graph: Graph) -> tuple[set[str], set[str]]:
             known.update(name for position, name in enumerate(step.inputs) if position in operator.known)
             fixed.update(name for position, name in enumerate(step.inputs) if position in operator.fixed)
     return known - {""}, fixed
+
+
+def _settings_of_bytes(graph: Graph) -> set[str]:
+    """The initializers that operators on bytes need as numbers: scales, and what is rounded before it is used."""
+    names = {name for step in graph.plan if isinstance(step, Group) for name in step.settings}
+    for step in reversed(list(graph.all_steps())):
+        is_rounded = step.kind == "QuantizeLinear" and step.outputs[0] in names
+        if is_rounded or step.kind in DEFINITIONS:
+            names |= step.reads
+    return names
 
 
 class OnnxModule(LoadedModule):
@@ -119,6 +132,7 @@ class OnnxModule(LoadedModule):
     def _take_weights(self, trainable: Collection[str] | None) -> None:
         constants = self._graph.constants
         known, fixed = _roles(self._graph)
+        known |= _settings_of_bytes(self._graph).difference(trainable or ())
         floats = {name: array for name, array in constants.items() if is_float(array.dtype) and name not in known}
         if trainable is not None and (strangers := sorted(set(trainable) - floats.keys())):
             raise ValueError(f"onnx.load: trainable names {strangers}, but the model's weights are {list(floats)}")
@@ -161,4 +175,4 @@ def load(path: PathLike | onnx.ModelProto, *, trainable: Collection[str] | None 
 
 def supported_operators() -> list[str]:
     """The names of the operators that `load` knows."""
-    return sorted({*OPERATORS, *EXPANDED})
+    return sorted({*OPERATORS, *EXPANDED, *DEFINITIONS})

@@ -13,20 +13,27 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.basics import cast, reshape, zeros
+from gradkiln.core.basics import cast, reshape
 from gradkiln.core.batching import loop_over_batch
 from gradkiln.core.context import pristine
-from gradkiln.core.dtypes import DType, float32, float64, highest, int8, int32, int64, lowest
-from gradkiln.core.node import Node, Type, apply, constant, scalar
+from gradkiln.core.dtypes import DType, float32, float64, highest, int8, int16, int32, int64, lowest
+from gradkiln.core.node import Node, Type, apply, constant
 from gradkiln.core.primitive import Primitive, Routine
 from gradkiln.primitives.arrays.contraction import contract
-from gradkiln.primitives.arrays.movement import concatenate, move_axis, pad, slice_axis, transpose
+from gradkiln.primitives.arrays.movement import move_axis
 from gradkiln.primitives.arrays.reductions import reduce_sum
+from gradkiln.primitives.quantized.packing import packed_filters, unpacked_filters
 from gradkiln.primitives.quantized.rounding import LONGEST_SHIFT, Rounding, clamped, rescaled
-from gradkiln.primitives.quantized.sliding import BYTES, MOST_ELEMENTS, Slides, geometry, padded_windows, slid_shape
+from gradkiln.primitives.quantized.sliding import (
+    BYTES,
+    MOST_ELEMENTS,
+    Slides,
+    geometry,
+    needed,
+    padded_windows,
+    slid_shape,
+)
 
-_BLOCK, _QUAD = 16, 4
-"""Filters in a block of packed weights, and terms of one filter that lie together: see integer_tile.h."""
 _EXACT_IN_FLOAT32 = 2**24 // (255 * 128)
 """So many products of bytes add up without rounding."""
 _TERMS_PER_CYCLE, _DEPTHWISE_TERMS_PER_CYCLE = 64, 8
@@ -50,6 +57,17 @@ def grouped_sums(windows: Node, weights: Node, groups: int) -> Node:
     return reshape(sums, (*leading, filters))
 
 
+def weights_fit(x: Node, weights: Node, slides: Slides, groups: int) -> bool:
+    return (
+        weights.dtype == int8
+        and weights.ndim > 1
+        and 0 < math.prod(weights.shape) <= MOST_ELEMENTS
+        and weights.shape[1:-1] == tuple(slide[0] for slide in slides)
+        and weights.shape[-1] * groups == x.shape[-1]
+        and weights.shape[0] % groups == 0
+    )
+
+
 def _infer(
     x: Node,
     weights: Node,
@@ -65,15 +83,7 @@ def _infer(
     leading = slid_shape("integer_convolution", x, slides)
     filters, (rounding, *levels) = weights.shape[0] if weights.ndim else 0, output
     table = np.array(scaling, int32)
-    if not (
-        weights.dtype == int8
-        and 0 < math.prod(weights.shape) <= MOST_ELEMENTS
-        and weights.shape[1:-1] == tuple(slide[0] for slide in slides)
-        and weights.ndim > 1
-        and weights.shape[-1] * groups == x.shape[-1]
-        and filters % groups == 0
-        and bias.type == ((filters,), int32)
-    ):
+    if not (weights_fit(x, weights, slides, groups) and bias.type == ((filters,), int32)):
         raise ValueError(
             f"integer_convolution: the weights {weights} and the bias {bias} do not fit the input {x} in {groups} "
             "groups; pass int8 weights of shape (filters, *window, channels of a group), and an int32 for each filter"
@@ -95,6 +105,11 @@ def _table(scaling: Scaling) -> np.ndarray:
     return np.array(scaling, int32).reshape(2, -1)
 
 
+def finished(sums: Node, scaling: Scaling, output: Output, dtype: DType) -> Node:
+    rounding, zero, low, high = output
+    return cast(clamped(rescaled(sums, _table(scaling), rounding) + zero, low, high), dtype) if rounding else sums
+
+
 def _evaluate(
     x: np.ndarray,
     weights: np.ndarray,
@@ -112,33 +127,7 @@ def _evaluate(
     with pristine():
         windows = padded_windows(constant(x.astype(exact) - zero), slides, 0)
         sums = grouped_sums(windows, constant(weights.astype(exact)), groups)
-        sums = cast(cast(sums, int64), int32) + constant(bias)
-        rounding, shift, low, high = output
-        return cast(
-            clamped(rescaled(sums, _table(scaling), rounding) + shift, low, high) if rounding else sums, dtype
-        ).value
-
-
-def _packed(weights: Node, groups: int) -> Node:
-    filters, terms = weights.shape[0] // groups, math.prod(weights.shape[1:])
-    quads, whole = -(-terms // _QUAD), filters - filters % _BLOCK
-    rows = pad(reshape(weights, (groups, filters, terms)), [(0, 0), (0, 0), (0, -terms % _QUAD)], scalar(0, int8))
-    parts = []
-    for start, count, width in [(0, whole, _BLOCK), (whole, filters - whole, filters - whole)]:
-        if count:
-            blocks = reshape(slice_axis(rows, 1, start, count), (groups, count // width, width, quads, _QUAD))
-            parts.append(reshape(transpose(blocks, (0, 1, 3, 2, 4)), (groups, count * quads * _QUAD)))
-    flat = reshape(concatenate(parts, 1), (groups * filters * quads * _QUAD,))
-    return concatenate([flat, zeros((-filters % _BLOCK * _QUAD,), int8)], 0)
-
-
-def _unpacked(packed: np.ndarray, shape: Sequence[int], groups: int) -> np.ndarray:
-    filters, terms = shape[0] // groups, math.prod(shape[1:])
-    quads = -(-terms // _QUAD)
-    flat = packed[: shape[0] * quads * _QUAD].reshape(groups, -1)
-    blocks = np.split(flat, range(_BLOCK * quads * _QUAD, flat.shape[1], _BLOCK * quads * _QUAD), 1)
-    rows = np.concatenate([block.reshape(groups, quads, -1, _QUAD).swapaxes(1, 2) for block in blocks], 1)
-    return rows.reshape(groups * filters, -1)[:, :terms].reshape(shape)
+        return finished(cast(cast(sums, int64), int32) + constant(bias), scaling, output, dtype).value
 
 
 def _offset(weights: Node, dtype: DType, zero: int) -> Node:
@@ -150,10 +139,9 @@ def _decompose(x: Node, weights: Node, bias: Node, *, scaling: Scaling, **params
     table, slides = constant(_table(scaling)), params["slides"]
     if slides and params["groups"] == x.shape[-1] == weights.shape[0]:
         return apply(_PACKED_DEPTHWISE, (x, move_axis(weights, 0, weights.ndim - 1), bias, table), params)
-    if all(slide[:2] == (1, 1) and not any(slide[3:]) for slide in slides):  # Threads can then share one image.
-        params |= {"slides": ()}
+    params |= {"slides": needed(slides)}
     bias = bias - _offset(weights, x.dtype, params["zero"])
-    return apply(_PACKED_CONVOLUTION, (x, _packed(weights, params["groups"]), bias, table), params)
+    return apply(_PACKED_CONVOLUTION, (x, packed_filters(weights, params["groups"]), bias, table), params)
 
 
 def _batch(inputs: Sequence[Node], batched: Sequence[bool], size: Any, **params: Any) -> Node:
@@ -172,7 +160,9 @@ def _infer_packed(x: Node, weights: Node, bias: Node, table: Node, *, slides: Sl
 
 def _evaluate_packed(x: np.ndarray, packed: np.ndarray, bias: np.ndarray, table: np.ndarray, **params: Any) -> Any:
     groups = params["groups"]
-    weights = _unpacked(packed, (len(bias), *[slide[0] for slide in params["slides"]], x.shape[-1] // groups), groups)
+    weights = unpacked_filters(
+        packed, (len(bias), *[slide[0] for slide in params["slides"]], x.shape[-1] // groups), groups
+    )
     with pristine():
         bias = bias + _offset(constant(weights), x.dtype, params["zero"]).value
     return _evaluate(x, weights, bias, scaling=tuple(table.flat), **params)
@@ -180,6 +170,14 @@ def _evaluate_packed(x: np.ndarray, packed: np.ndarray, bias: np.ndarray, table:
 
 def _evaluate_depthwise(x: np.ndarray, weights: np.ndarray, bias: np.ndarray, table: np.ndarray, **params: Any) -> Any:
     return _evaluate(x, np.moveaxis(weights, -1, 0), bias, scaling=tuple(table.flat), **params)
+
+
+def _is_narrow(packed: Node) -> bool:
+    """Whether two neighbours times any unsigned bytes fit 16 bits, as with weights of 7 bits. x86 is then quicker."""
+    if not isinstance(packed.value, np.ndarray):
+        return False
+    pairs = packed.value[::2].astype(int16) + packed.value[1::2]
+    return bool(np.abs(pairs).max() <= highest(int16) // 255)
 
 
 def _define_packed(name: str, evaluate: Any, *, is_depthwise: bool) -> Primitive:
@@ -196,7 +194,8 @@ def _define_packed(name: str, evaluate: Any, *, is_depthwise: bool) -> Primitive
         dtype: DType,
     ) -> Routine:
         images, windows, integers = geometry(x, slides)
-        integers += (zero, table.shape[1], *output, *(() if is_depthwise else (groups, bias.shape[0] // groups)))
+        integers += (zero, table.shape[1], *output)
+        integers += () if is_depthwise else (groups, bias.shape[0] // groups, int(_is_narrow(weights)))
         results = windows * bias.shape[0]
         cycles = windows * math.prod(weights.shape) / (_DEPTHWISE_TERMS_PER_CYCLE if is_depthwise else _TERMS_PER_CYCLE)
         return Routine(name, images, integers, (math.prod(x.shape) // images, 0, 0, 0, results), cycles + results)

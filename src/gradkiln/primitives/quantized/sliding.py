@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradkiln.core.dim import has_dims
-from gradkiln.core.dtypes import int8, uint8
+from gradkiln.core.dtypes import DType, int8, uint8
 from gradkiln.core.node import Node, scalar
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.arrays.movement import pad
@@ -41,30 +41,35 @@ def plain(slides: Slides) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(map(int, Slide(*slide))) for slide in slides)
 
 
-def _windows(rank: int, slides: Slides) -> list[Window]:
+def windows_of(rank: int, slides: Slides) -> list[Window]:
     return [Window(axis, *slide[:3]) for axis, slide in enumerate(slides, rank - 1 - len(slides))]
 
 
-def _widths(rank: int, slides: Slides) -> list[Any]:
+def widths_of(rank: int, slides: Slides) -> list[Any]:
     return [*[(0, 0)] * (rank - 1 - len(slides)), *[tuple(slide[3:]) for slide in slides], (0, 0)]
 
 
-def slid_shape(function: str, x: Node, slides: Slides) -> Shape:
+def needed(slides: Slides) -> Slides:
+    """No slides if each window is one position. Those are then a batch, and threads can share one image."""
+    return () if all(tuple(slide[:2]) == (1, 1) and not any(slide[3:]) for slide in slides) else slides
+
+
+def slid_shape(function: str, x: Node, slides: Slides, dtypes: Sequence[DType] = BYTES) -> Shape:
     """The shape of the result without its channels, if the routines can take these operands."""
     if (
-        x.dtype not in BYTES
+        x.dtype not in dtypes
         or not len(slides) < x.ndim
         or len(slides) > MOST_AXES
         or min(map(min, slides), default=0) < 0
     ):
-        raise ValueError(f"{function}: got {x} and the windows {slides}; pass bytes with their channels last")
-    padded = tuple(size + sum(pair) for size, pair in zip(x.shape, _widths(x.ndim, slides)))
+        raise ValueError(f"{function}: got {x} and the windows {slides}; pass {dtypes[0]} with the channels last")
+    padded = tuple(size + sum(pair) for size, pair in zip(x.shape, widths_of(x.ndim, slides)))
     image = padded[x.ndim - 1 - len(slides) :]
     if not has_dims(image):
         reach = math.prod(max(size, *slide[1:3]) for size, slide in zip(image, slides)) * image[-1]
         if not 0 < reach <= MOST_ELEMENTS or 0 in x.shape[x.ndim - len(image) :]:
             raise ValueError(f"{function}: a padded image of shape {image} must have from 1 to 2**30 elements")
-    return windowed_shape(padded, _windows(x.ndim, slides))[: x.ndim - 1]
+    return windowed_shape(padded, windows_of(x.ndim, slides))[: x.ndim - 1]
 
 
 def padded_windows(x: Node, slides: Slides, fill: Any) -> Node:
@@ -72,13 +77,13 @@ def padded_windows(x: Node, slides: Slides, fill: Any) -> Node:
     if not slides:
         return x
     fill = fill if isinstance(fill, Node) else scalar(fill, x.dtype)
-    return take_windows(pad(x, _widths(x.ndim, slides), fill), _windows(x.ndim, slides))
+    return take_windows(pad(x, widths_of(x.ndim, slides), fill), windows_of(x.ndim, slides))
 
 
 def geometry(x: Node, slides: Slides) -> tuple[int, int, tuple[int, ...]]:
     """How many images there are, how many windows each has, and the integers that every sliding routine takes first."""
     first, ones = x.ndim - 1 - len(slides), (1,) * (MOST_AXES - len(slides))
-    results = slid_shape("geometry", x, slides)[first:]
+    results = slid_shape("geometry", x, slides, [x.dtype])[first:]
     sizes, steps, dilations, befores, _ = zip(*[Slide(1)] * len(ones), *slides)
     integers = (*ones, *x.shape[first:], *ones, *results, *sizes, *steps, *dilations, *befores)
     return math.prod(x.shape[:first]), math.prod(results), integers

@@ -15,8 +15,10 @@ from gradkiln.tensors.tensor import Tensor, read, wrap
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
-Cell = Callable[[int, Tensor, State, Tensor, Tensor, Sequence[Activation]], State]
-"""(direction's number, projected input, state, recurrent weight, recurrent bias, activations) -> state."""
+Cell = Callable[[int, Tensor, State, Tensor, Sequence[Activation]], State]
+"""(direction's number, projected input, state, recurrent bias, activations) -> state."""
+Product = Callable[[int, Tensor], Tensor]
+"""(direction's number, rows) -> the rows times that direction's weights."""
 
 _ACTIVATIONS: dict[str, Any] = {
     "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
@@ -44,12 +46,17 @@ def _activations(names: Sequence[str], **settings: Sequence[float]) -> list[Acti
     return functions
 
 
+def _times(weight: Tensor) -> Product:
+    matrices = [own.T for own in gk.unstack(weight)]
+    return lambda number, rows: rows @ matrices[number]
+
+
 def _run(
     cell: Cell,
     default_activations: list[str],
     x: Tensor,
-    input_weight: Tensor,
-    weight: Tensor,
+    project: Product,
+    width: int,
     bias: Tensor | None,
     lengths: Tensor | None,
     initial: Sequence[Tensor | None],
@@ -66,25 +73,28 @@ def _run(
     reversals = directions[choice("direction", direction, directions)]
     x = gk.swapaxes(x, 0, 1) if layout else x
     steps, batch = read(x).shape[:2]
-    zeros = gk.zeros((len(reversals), batch, hidden_size or weight.shape[2]), x.dtype)
+    zeros = gk.zeros((len(reversals), batch, hidden_size or width), x.dtype)
     initial = [zeros if part is None else gk.swapaxes(part, 0, 1) if layout else part for part in initial]
-    bias = gk.zeros((len(reversals), 2 * weight.shape[1]), x.dtype) if bias is None else bias
     valid = None if lengths is None else valid_steps(checked_lengths("sequence_lens", lengths, steps, (batch,)), steps)
     count = len(default_activations)
     names = activations or default_activations * len(reversals)
     functions = _activations(names, alpha=activation_alpha, beta=activation_beta)
 
     def run_direction(number: int, reverse: bool) -> list[Tensor]:
-        input_bias, state_bias = gk.split(bias[number], 2)
-        own_weight, own_functions = weight[number], functions[number * count : (number + 1) * count]
+        products, own_functions = (
+            project(number, wrap(masked(valid, read(x)))),
+            functions[number * count : (number + 1) * count],
+        )
+        input_bias, state_bias = gk.split(
+            gk.zeros(2 * products.shape[-1], x.dtype) if bias is None else bias[number], 2
+        )
 
         def step(state: State, projected: Tensor) -> tuple[State, Tensor]:
-            state = cell(number, projected, state, own_weight, state_bias, own_functions)
+            state = cell(number, projected, state, state_bias, own_functions)
             return state, state[0]
 
-        projected = wrap(masked(valid, read(x))) @ input_weight[number].T + input_bias
         start = tuple(part[number] for part in initial)
-        last, outputs = run_over_time(step, start, read(projected), valid, reverse)
+        last, outputs = run_over_time(step, start, read(products + input_bias), valid, reverse)
         return [wrap(outputs), *last]
 
     outputs, *states = zip(*[run_direction(*entry) for entry in enumerate(reversals)])
@@ -108,10 +118,12 @@ def simple(
     clip: float | None = None,
     **settings: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(number: int, projected: Tensor, state: State, weight: Tensor, bias: Tensor, functions: Any) -> State:
-        return (functions[0](_clipped(projected + state[0] @ weight.T + bias, clip)),)
+    recall = _times(weight)
 
-    return _run(cell, ["tanh"], x, input_weight, weight, bias, lengths, [hidden], **settings)
+    def cell(number: int, projected: Tensor, state: State, bias: Tensor, functions: Any) -> State:
+        return (functions[0](_clipped(projected + recall(number, state[0]) + bias, clip)),)
+
+    return _run(cell, ["tanh"], x, _times(input_weight), weight.shape[2], bias, lengths, [hidden], **settings)
 
 
 @operator("GRU")
@@ -127,8 +139,10 @@ def gated(
     linear_before_reset: int = 0,
     **settings: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(number: int, projected: Tensor, state: State, weight: Tensor, bias: Tensor, functions: Any) -> State:
-        (before,), (gate, squash) = state, functions
+    matrices = gk.unstack(weight)
+
+    def cell(number: int, projected: Tensor, state: State, bias: Tensor, functions: Any) -> State:
+        (before,), (gate, squash), weight = state, functions, matrices[number]
         gates = 2 * before.shape[1]
         recurrent = before @ weight.T + bias if linear_before_reset else before @ weight[:gates].T + bias[:gates]
         update, reset = gk.split(gate(_clipped(projected[:, :gates] + recurrent[:, :gates], clip)), 2, 1)
@@ -138,7 +152,9 @@ def gated(
             recalled = (reset * before) @ weight[gates:].T + bias[gates:]
         return ((1 - update) * squash(_clipped(projected[:, gates:] + recalled, clip)) + update * before,)
 
-    return _run(cell, ["sigmoid", "tanh"], x, input_weight, weight, bias, lengths, [hidden], **settings)
+    return _run(
+        cell, ["sigmoid", "tanh"], x, _times(input_weight), weight.shape[2], bias, lengths, [hidden], **settings
+    )
 
 
 @operator("LSTM")
@@ -151,14 +167,31 @@ def long_short(
     hidden: Tensor | None = None,
     memory: Tensor | None = None,
     peepholes: Tensor | None = None,
+    **settings: Any,
+) -> tuple[Tensor, ...]:
+    products = _times(input_weight), _times(weight)
+    return long_short_with(products, weight.shape[2], x, bias, lengths, hidden, memory, peepholes, **settings)
+
+
+def long_short_with(
+    products: tuple[Product, Product],
+    width: int,
+    x: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    memory: Tensor | None,
+    peepholes: Tensor | None,
     *,
     clip: float | None = None,
     input_forget: int = 0,
     **settings: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(number: int, projected: Tensor, state: State, weight: Tensor, bias: Tensor, functions: Any) -> State:
+    project, recall = products
+
+    def cell(number: int, projected: Tensor, state: State, bias: Tensor, functions: Any) -> State:
         (hidden, memory), (gate, squash, emit) = state, functions
-        sums = gk.split(projected + hidden @ weight.T + bias, 4, 1)  # Input, output, forget, candidate.
+        sums = gk.split(projected + recall(number, hidden) + bias, 4, 1)  # Input, output, forget, candidate.
 
         def opening(which: int, seen: Tensor) -> Tensor:
             peek = sums[which] if peepholes is None else sums[which] + gk.split(peepholes[number], 3)[which] * seen
@@ -170,4 +203,4 @@ def long_short(
         return opening(1, memory) * emit(memory), memory
 
     activations = ["sigmoid", "tanh", "tanh"]
-    return _run(cell, activations, x, input_weight, weight, bias, lengths, [hidden, memory], **settings)
+    return _run(cell, activations, x, project, width, bias, lengths, [hidden, memory], **settings)

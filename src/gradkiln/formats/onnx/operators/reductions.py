@@ -144,11 +144,3 @@ def gemm(
     if c is not None and beta != 0:
         product = product + (c if beta == 1 else beta * c)
     return gk.astype(product, a.dtype)
-
-
-@operator("MatMulInteger")
-def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    left, right = gk.astype(a, dtypes.int32), gk.astype(b, dtypes.int32)
-    if a_zero is not None:
-        left = left - (a_zero[:, None] if a_zero.ndim == 1 else a_zero)
-    return left @ (right if b_zero is None else right - b_zero)

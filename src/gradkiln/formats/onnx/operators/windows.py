@@ -20,6 +20,7 @@ from gradkiln.nn.functional.pooling import completing
 from gradkiln.primitives.arrays.movement import iota
 from gradkiln.primitives.arrays.reductions import first_position, reduce_max, reduce_sum
 from gradkiln.primitives.arrays.windows import Window, take_windows
+from gradkiln.primitives.quantized.sliding import Slide
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 Sizes = Sequence[int] | None
@@ -49,6 +50,24 @@ def _widths(x: Node, windows: list[Window], pads: Sizes, auto_pad: str) -> Width
         return list(zip(pads[: len(windows)], pads[len(windows) :], strict=True))
     totals = [window.span - 1 - (x.shape[window.axis] - 1) % window.step for window in windows]
     return [_halves(max(total, 0), auto_pad) for total in totals]
+
+
+def slides_of(
+    x: Node,
+    sizes: Sequence[int],
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes = None,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> list[Slide]:
+    """A convolution's or a pool's attributes as the routines for bytes take them."""
+    if tuple(kernel_shape or sizes) != tuple(sizes) or x.ndim != len(sizes) + 2:
+        raise ValueError(f"a window of {tuple(sizes)} does not fit kernel_shape={kernel_shape} and the shape {x.shape}")
+    pooling = _Pooling(x, sizes, auto_pad, ceil_mode, dilations, pads, strides)
+    return [Slide(*window[1:], *widths) for window, widths in zip(pooling.windows, pooling.widths)]
 
 
 @operator("Conv")

@@ -23,7 +23,7 @@ from gradkiln.graph.capture import plain_call
 from gradkiln.graph.modes import check_mode
 from gradkiln.graph.naming import StateNames, result_names
 from gradkiln.nn.module import Module
-from gradkiln.staging.arguments import Arguments, flatten, is_opaque_in_a_file
+from gradkiln.staging.arguments import Arguments, Kind, flatten, is_opaque_in_a_file
 from gradkiln.staging.sizing import feed_names
 from gradkiln.staging.trace import Trace
 from gradkiln.staging.tracing import trace_for_a_file
@@ -68,6 +68,11 @@ def _name_sizes(arguments: Arguments, names: list[str], batch: bool, axes: Axes)
                 raise ValueError(
                     f"onnx.save: the size {label!r} is {examples[label]} in {found[label][0]!r} but "
                     f"{node.shape[axis]} in {name!r}; say with dynamic_axes which axes vary"
+                )
+            if list(map(arguments.kinds.__getitem__, arguments.inputs))[slot] is Kind.GUEST:
+                raise UnsupportedError(
+                    f"onnx.save: {name!r} is a tensor of PyTorch, whose sizes cannot vary in a file; save it with "
+                    "fixed sizes, or use torch.onnx.export"
                 )
             shape[axis] = Dim(label)
             found.setdefault(label, (name, axis))

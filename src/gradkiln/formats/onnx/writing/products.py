@@ -13,7 +13,6 @@ from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import float32, is_float
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
-from gradkiln.formats.onnx.values import UnsupportedError
 from gradkiln.formats.onnx.writing.elementwise import keeping_nan, reduce, wide_type
 from gradkiln.formats.onnx.writing.movement import add_at_windows, onnx_pads, padding_of
 from gradkiln.formats.onnx.writing.writer import Writer, made_by, rule
@@ -147,8 +146,3 @@ def _reduction(writer: Writer, node: Node, x: Node, axes: tuple[int, ...], first
             means = writer.op("AveragePool", source, pads=pads, count_include_pad=1, **geometry)
             return writer.op("Mul", means, np.float32(math.prod(geometry["kernel_shape"])))
     return reduce(writer, node, x, axes)
-
-
-@rule("integer_convolution", "integer_pool")
-def _on_bytes(writer: Writer, node: Node, *operands: Node, **params: Any) -> str:
-    raise UnsupportedError(f"{node.primitive.name} (save the float model, as 8-bit layers are not written)")

@@ -5,7 +5,7 @@ GK_FUNCTION void GK_NAME(const GK_T *x, const int8_t *weights, const int32_t *bi
                          int32_t results_across, int32_t window_height, int32_t window_width, int32_t step_down,
                          int32_t step_across, int32_t dilation_down, int32_t dilation_across, int32_t above,
                          int32_t before, int32_t padding, int32_t scales, int32_t rounding, int32_t zero, int32_t low,
-                         int32_t high, int32_t groups, int32_t filters) {
+                         int32_t high, int32_t groups, int32_t filters, int32_t is_narrow) {
   const uint8_t flip = (GK_T)-1 > 0 ? 0 : 128;
   const gk_integer_image image = {height, width, channels, window_height, window_width, dilation_down, dilation_across,
                                   channels / groups, flip, (uint8_t)((uint8_t)padding ^ flip)};
@@ -13,7 +13,7 @@ GK_FUNCTION void GK_NAME(const GK_T *x, const int8_t *weights, const int32_t *bi
   const int32_t terms = window_height * window_width * image.depth, quads = (terms + 3) / 4;
   const int32_t panel = (GK_PANEL_BYTES / 256 / quads + 1) * 64;
   const size_t results = (size_t)images * (size_t)(results_down * results_across), filter_bytes = 4 * (size_t)quads;
-  uint32_t patch[GK_TILE_ROWS * GK_TILE_TERMS / 4], sums[GK_TILE_ROWS * GK_TILE_CHANNELS];
+  uint32_t patch[GK_TILE_PLANES * GK_TILE_ROWS * GK_TILE_TERMS / 4], sums[GK_TILE_ROWS * GK_TILE_CHANNELS];
   gk_integer_corner corners[GK_TILE_ROWS];
   for (int32_t r = 0; r < GK_TILE_ROWS; r++) /* A tile may compute rows that are not there. */
     memset(patch + r * (GK_TILE_TERMS / 4), 0, (size_t)gk_integer_least_i32(4 * quads, GK_TILE_TERMS));
@@ -38,11 +38,13 @@ GK_FUNCTION void GK_NAME(const GK_T *x, const int8_t *weights, const int32_t *bi
           count = gk_integer_least_i32(end - filter, end - filter < GK_TILE_CHANNELS ? GK_TILE_LANES : GK_TILE_CHANNELS);
           for (int32_t term = 0; term < terms; term += GK_TILE_TERMS) {
             const int32_t last = gk_integer_least_i32(term + GK_TILE_TERMS, terms);
-            if (filter == start || terms > GK_TILE_TERMS)
+            if (filter == start || terms > GK_TILE_TERMS) {
               for (int32_t r = 0; r < rows; r++)
                 gk_integer_patch_u8((uint8_t *)patch + r * GK_TILE_TERMS, &image, corners + r, term, last);
+              gk_tile_prepare(patch, (last - term + 3) / 4, is_narrow);
+            }
             gk_integer_tile_u8(patch, rows, w + (size_t)(term / 4) * step, step, GK_BLOCK_CHANNELS * filter_bytes,
-                               (last - term + 3) / 4, count, sums, !term);
+                               (last - term + 3) / 4, count, sums, !term, is_narrow);
           }
           for (int32_t r = 0, channel = group * filters + filter; r < rows; r++) {
             const size_t at = (result + (size_t)r) * (size_t)(groups * filters) + (size_t)channel;

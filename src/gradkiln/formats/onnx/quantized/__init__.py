@@ -1,0 +1,1 @@
+"""Quantised models: operators between DequantizeLinear and QuantizeLinear run on the bytes themselves."""

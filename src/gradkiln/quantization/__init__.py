@@ -1,0 +1,1 @@
+"""`gk.quantize`: a trained model's graph, rewritten for int8."""
