@@ -105,6 +105,8 @@ def test_a_module_of_pytorch():
     quantized = gk.quantize(model, map(torch.tensor, BATCHES))
     assert error(quantized(x), model(x)) < 0.04 and [own.name for own in quantized.report] == NAMES
     assert all("[1, 4, 8, 8]" in own or "5]" in own for own in floats_in(quantized, x))
+    one_by_one, every = gk.quantize(model, torch.tensor(BATCHES[0]).split(1)), torch.tensor(BATCHES[0])
+    assert error(one_by_one(every), model(every)) < 0.04
 
 
 def test_a_loaded_model_needs_no_data_for_its_weights(trained, tmp_path):

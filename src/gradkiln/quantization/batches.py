@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -126,11 +127,23 @@ class Traced:
                 break
             request = Request({slot: axes[name] for slot, name in zip(slots, self.names)}, {}, "quantize")
             try:
-                return trace_with_request(self.function, trace.arguments, request, ())
+                return self._beyond_one(trace_with_request(self.function, trace.arguments, request, ()), request)
             except ValueError as error:
                 if axes is needed:
                     problem = str(error).replace("export_c", "quantize").replace("the C", "the result")
                     raise ValueError(f"{problem}, and pass batches of one shape") from error.__cause__
+        return trace
+
+    def _beyond_one(self, trace: Trace, request: Request) -> Trace:
+        """A trace of PyTorch at a size of 1 holds for that size alone, but one at 2 may serve all."""
+        example = trace.sizes.example  # type: ignore[union-attr]
+        ones = [name for name in example.sizes if 1 - Dim(name) in example.conditions]
+        if ones:
+            arguments = Arguments(*arguments_at(trace, {**example.sizes, **dict.fromkeys(ones, 2)}))
+            with contextlib.suppress(ValueError):
+                wider = trace_with_request(self.function, arguments, request, ())
+                if all(self._is_right_for_one(wider, name) for name in ones):
+                    return wider
         return trace
 
     def _is_right_for_one(self, trace: Trace, name: str) -> bool:
