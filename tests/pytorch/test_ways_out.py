@@ -118,3 +118,8 @@ def test_sizes_that_dynamo_passes_as_integers_share_compilations(with_dynamo):
     for rows in range(16, 4, -1):
         assert_close(compiled(x := torch.randn(rows, 4)), function(x))
     assert 1 <= graphs[-1].compiled.compile_count <= 3 and graphs[-1].compiled.trace_count <= 3
+
+
+def test_libraries_are_told_of_an_export_while_it_lasts(tmp_path):
+    gk.export_c(lambda x: x * (2 if torch.compiler.is_compiling() else 3), torch.ones(1), path=tmp_path)
+    assert Loaded(tmp_path).call("run", np.ones(1, np.float32), shape=1) == 2 and not torch.compiler.is_compiling()

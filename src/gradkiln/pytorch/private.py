@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -93,22 +94,38 @@ without_functions = torch._C.DisableTorchFunction
 
 
 @contextlib.contextmanager
+def _export_flags() -> Iterator[None]:
+    compiler = torch.compiler
+    if hasattr(compiler, "_session_flags"):  # From 2.16 on, each thread has its own.
+        with compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING):
+            yield
+        return
+    before = compiler._is_compiling_flag, compiler._is_exporting_flag
+    compiler._is_compiling_flag = compiler._is_exporting_flag = True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag, compiler._is_exporting_flag = before
+
+
+@contextlib.contextmanager
 def as_an_export() -> Iterator[None]:
     """Libraries ask this, to leave out the shortcuts that depend on values. Optimisers would lose precision."""
-    before = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
+    flags, thread = contextlib.ExitStack(), threading.get_ident()
 
     def switch(is_on: bool, *given: Any) -> None:
-        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = (True, True) if is_on else before
+        if threading.get_ident() == thread:
+            flags.close()
+            if is_on:
+                flags.enter_context(_export_flags())
 
     with (
+        flags,
         register_optimizer_step_pre_hook(functools.partial(switch, False)),
         register_optimizer_step_post_hook(functools.partial(switch, True)),
     ):
-        try:
-            switch(True)
-            yield
-        finally:
-            switch(False)
+        switch(True)
+        yield
 
 
 def without_dynamo() -> list[tuple[Any, str, Any]]:
