@@ -44,6 +44,7 @@ nav:
       - tensors.md
       - transforms.md
       - linalg.md
+      - complex.md
       - special.md
       - random.md
       - distributions.md

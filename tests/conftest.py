@@ -16,7 +16,7 @@ from gradkiln.backends.c.toolchain import Toolchain
 from gradkiln.compiler import pipeline
 from gradkiln.compiler.target import Target
 from gradkiln.compiler.tuning import Tuning
-from gradkiln.core.dtypes import highest
+from gradkiln.core.dtypes import highest, is_differentiable
 from gradkiln.staging import padding
 from gradkiln.staging.stand_ins.inputs import elements
 from gradkiln.staging.tracer import Tracer
@@ -119,7 +119,7 @@ def poisoned(monkeypatch):
 
     def poisoning(self, *arrays):
         for array in self.inputs.values():
-            array[...] = np.nan if np.issubdtype(array.dtype, np.floating) else highest(array.dtype)
+            array[...] = np.nan if is_differentiable(array.dtype) else highest(array.dtype)
         for executable in [own for own in arenas if own.arena is not None]:
             executable.arena[...] = 0xFF
         return enter(self, *arrays)

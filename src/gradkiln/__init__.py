@@ -42,6 +42,7 @@ _MODULES = (
     "debug",
     "distributed",
     "distributions",
+    "fft",
     "graph",
     "integrate",
     "kann",
@@ -90,6 +91,8 @@ if _launcher.has_other_ranks():
 
 
 def __getattr__(name: str) -> object:
+    if name == "bfloat16":
+        return _dtypes.dtypes.bfloat16()
     if name not in _HOMES and name not in _MODULES:
         _missing_in(__name__)(name)
     module = _importlib.import_module(f"gradkiln.{_HOMES.get(name, name)}")

@@ -5,6 +5,7 @@ from gradkiln import data as data
 from gradkiln import debug as debug
 from gradkiln import distributed as distributed
 from gradkiln import distributions as distributions
+from gradkiln import fft as fft
 from gradkiln import graph as graph
 from gradkiln import integrate as integrate
 from gradkiln import kann as kann
@@ -45,10 +46,15 @@ from gradkiln.functions.dtypes import set_default_dtype
 from gradkiln.functions.dtypes import shape
 from gradkiln.functions.dtypes import size
 from gradkiln.functions.einsum import einsum
+from gradkiln.functions.elementwise import angle
+from gradkiln.functions.elementwise import conj
+from gradkiln.functions.elementwise import conj as conjugate
+from gradkiln.functions.elementwise import imag
 from gradkiln.functions.elementwise import isclose
 from gradkiln.functions.elementwise import nan_to_num
 from gradkiln.functions.elementwise import pow
 from gradkiln.functions.elementwise import pow as power
+from gradkiln.functions.elementwise import real
 from gradkiln.functions.everyday.arranging import atleast_3d
 from gradkiln.functions.everyday.arranging import block
 from gradkiln.functions.everyday.arranging import delete
@@ -218,6 +224,7 @@ __all__ = [
     'allclose',
     'amax',
     'amin',
+    'angle',
     'any',
     'append',
     'arange',
@@ -271,10 +278,13 @@ __all__ = [
     'clamp',
     'clip',
     'column_stack',
+    'complex128',
+    'complex64',
     'concat',
     'concatenate',
     'cond',
     'conj',
+    'conjugate',
     'convolve',
     'copy',
     'copysign',
@@ -325,6 +335,7 @@ __all__ = [
     'expm1',
     'export_c',
     'eye',
+    'fft',
     'finfo',
     'fit',
     'fix',
@@ -334,6 +345,7 @@ __all__ = [
     'flip',
     'fliplr',
     'flipud',
+    'float16',
     'float32',
     'float64',
     'floor',
@@ -648,12 +660,12 @@ def clamp(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     'Limit x to [min, max]; either may be None. On a bound the derivative goes to x, as in PyTorch.'
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     'Limit x to [min, max]; either may be None. On a bound the derivative goes to x, as in PyTorch.'
+complex128: np.dtype[Any]
+complex64: np.dtype[Any]
 def concat(arrays: Any, /, axis: int | None = 0, *, dim: Any = ..., dims: Any = ...) -> Tensor:
     'Join tensors along an axis that they have, or flattened if `axis` is None.'
 def concatenate(arrays: Any, /, axis: int | None = 0, *, dim: Any = ..., dims: Any = ...) -> Tensor:
     'Join tensors along an axis that they have, or flattened if `axis` is None.'
-def conj(x: Any, /) -> Tensor:
-    'A view of x, as all tensors are real.'
 def copysign(x1: Any, x2: Any, /) -> Tensor:
     'The size of x1 with the sign of x2.'
 def cos(x: Any, /) -> Tensor:
@@ -696,6 +708,7 @@ def fix(x: Any, /) -> Tensor:
     'x rounded towards zero.'
 def flip(x: Any, /, axis: Any = None, *, dim: Any = ..., dims: Any = ...) -> Tensor:
     'x in reverse order along the given axes, or else all.'
+float16: np.dtype[Any]
 float32: np.dtype[Any]
 float64: np.dtype[Any]
 def floor(x: Any, /) -> Tensor:
@@ -714,8 +727,6 @@ def greater_equal(x1: Any, x2: Any, /) -> Tensor:
     'x1 >= x2.'
 def hypot(x1: Any, x2: Any, /) -> Tensor:
     'sqrt(x1**2 + x2**2), without overflow.'
-def imag(x: Any, /) -> Tensor:
-    'Zeros, as all tensors are real.'
 inf: float
 int16: np.dtype[Any]
 int32: np.dtype[Any]
@@ -816,8 +827,6 @@ def rad2deg(x: Any, /) -> Tensor:
     'Radians as degrees. Integers become the default float type.'
 def radians(x: Any, /) -> Tensor:
     'Degrees as radians. Integers become the default float type.'
-def real(x: Any, /) -> Tensor:
-    'A view of x, as all tensors are real.'
 def reciprocal(x: Any, /) -> Tensor:
     '1 / x. Integers become the default float type.'
 def relu(x: Any, /) -> Tensor:
@@ -839,7 +848,7 @@ def rsqrt(x: Any, /) -> Tensor:
 def sigmoid(x: Any, /) -> Tensor:
     '1 / (1 + exp(-x)), without overflow. Integers become the default float type.'
 def sign(x: Any, /) -> Tensor:
-    '-1, 0 or 1, and NaN for NaN.'
+    '-1, 0 or 1, and NaN for NaN. For a complex number it is x / abs(x).'
 def signbit(x: Any, /) -> Tensor:
     'Whether the sign bit is set, as it is for -0.0. Integers become the default float type.'
 def sin(x: Any, /) -> Tensor:

@@ -289,7 +289,7 @@ def test_traces_and_small_tensors_use_no_kernel(kernels, monkeypatch, on_numpy):
 
 
 def test_check_numerics_sees_inside_a_layer(kernels):
-    with pytest.raises(FloatingPointError, match="sqrt"), gk.debug.check_numerics():
+    with pytest.raises(FloatingPointError, match="standardize"), gk.debug.check_numerics():
         F.layer_norm(gk.ones((4, 16)), 16, eps=-1.0)
     assert kernels == []
 

@@ -71,8 +71,9 @@ def test_files_of_other_kinds_are_named(path):
     safetensors.numpy.save_file({}, path, {"gradkiln.checkpoint_version": "2"})
     with pytest.raises(ValueError, match="format version 2"):
         gk.load(path)
-    safetensors.numpy.save_file({"z": np.zeros(1, "complex64")}, path)
-    with pytest.raises(ValueError, match=r"'z' .* has type C64"):
+    header = b'{"z":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}}'
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
+    with pytest.raises(ValueError, match=r"'z' .* has type F8_E4M3"):
         gk.load(path)
 
 

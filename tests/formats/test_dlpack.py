@@ -38,8 +38,6 @@ def test_an_unknown_device_is_refused():
 def test_a_producer_that_must_copy_is_told_not_to():
     with pytest.raises(BufferError, match="this needs a copy"):
         gk.from_dlpack(Remote((1, 0)), copy=False)
-    with pytest.raises(BufferError, match="float16"):
-        gk.from_dlpack(np.zeros(2, np.float16), copy=False)
 
 
 def test_a_producer_without_the_newer_keywords_is_shared():

@@ -349,11 +349,3 @@ def test_the_namespace_describes_itself():
     assert gk.can_cast(gk.int8, gk.int16) and not gk.can_cast(gk.int8, gk.uint8)
     with pytest.raises(ValueError, match="use one of"):
         x.__array_namespace__(api_version="1999.01")
-
-
-def test_complex_numbers_and_fft_say_that_they_are_out_of_scope():
-    with pytest.raises(TypeError, match="complex numbers are not supported"):
-        gk.ones(2) * 1j
-    for name in ("fft", "complex64", "complex128"):
-        with pytest.raises(AttributeError, match="out of scope"):
-            getattr(gk, name)

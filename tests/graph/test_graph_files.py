@@ -126,7 +126,8 @@ def test_every_built_in_operation_is_stored_or_deliberately_not():
     on_the_host = {"transfer", "pure_callback", "io_callback", "all_reduce", "sum_shards", "shard_mean"}
     left_out -= {"pytorch_factors"}  # It is defined only once PyTorch code has been traced.
     compiler_only = {"formula", "packed_convolution", "packed_depthwise", "to_strips", "lu_panel", "lu_strips"}
-    compiler_only |= {"attention_forward", "attention_backward", "packed_mixed"}
+    compiler_only |= {"attention_forward", "attention_backward", "packed_mixed", "direct_windows", "fft_of_parts"}
+    compiler_only |= {name for name in left_out if name.endswith(("float16", "half numbers"))}
     assert left_out == {"constant", "placeholder", "released", "eager_layer", *on_the_host, *compiler_only}
     assert OPERATIONS.keys() <= PRIMITIVES.keys()
 

@@ -126,7 +126,7 @@ RECORDS = [
         gk.astype,
         lambda x, dtype: x.astype(dtype),
         [call(uniform(3), np.float64)],
-        [Bad(call(uniform(2), np.complex64), TypeError, "astype: .* complex numbers are not supported")],
+        [Bad(call(uniform(2), str), TypeError, "astype: ")],
         [call(uniform(5) * 9, np.int16), call(SPECIAL, bool), call(SIGNED, np.uint32), call(SPECIAL, np.float32)],
     ),
     *[

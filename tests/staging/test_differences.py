@@ -115,7 +115,6 @@ MISTAKES = {
     "a moving slice": (jit(lambda x, at: x[at : at + 1], X, gk.tensor(0)), TypeError, "gk.arange"),
     "size": (jit(lambda x: x.size(0), X), TypeError, r"x.shape\[0\]"),
     "float64 data": (jit(LINEAR, X.double()), TypeError, r"astype\('float32'\)"),
-    "float16 data": (jit(LINEAR, np.ones((2, 3), np.float16)), TypeError, "convert to"),
     "transposed data": (jit(LINEAR, X.T), ValueError, "in_features"),
     "a label too large": (jit(F.cross_entropy, X, LABELS + 2), IndexError, "labels run from 0"),
     "float labels": (jit(F.cross_entropy, X, LABELS / 1), TypeError, "integer class indices"),

@@ -12,14 +12,17 @@ from gradkiln.compiler.lowering.rules import lower
 from gradkiln.compiler.matmul.tiling import tile_products
 from gradkiln.compiler.rewrites.attention import definition_for_the_cpu
 from gradkiln.compiler.rewrites.blocked_linalg import block_triangles
+from gradkiln.compiler.rewrites.direct_windows import slide_directly
 from gradkiln.compiler.rewrites.lanes import run_in_lanes
 from gradkiln.compiler.rewrites.loop_motion import inline_constants, merge_and_prune, move_products
+from gradkiln.compiler.rewrites.native_types import in_native_types
 from gradkiln.compiler.rewrites.push_slices import push_slices
 from gradkiln.compiler.rewrites.simplify import decompose, simplify
 from gradkiln.compiler.rewrites.split_reductions import split_reductions
 from gradkiln.compiler.rewrites.stencils import split_stencils
 from gradkiln.compiler.schedule.annotations import add_polling, mark_cold_kernels
 from gradkiln.compiler.schedule.fusion import fuse
+from gradkiln.compiler.schedule.in_place import work_in_place
 from gradkiln.compiler.schedule.limits import limit_loops
 from gradkiln.compiler.schedule.memory import plan_memory
 from gradkiln.compiler.schedule.parallel.replicate import replicate_packing
@@ -36,6 +39,7 @@ PASSES = (
     limit_loops,
     fuse,
     widen_masks,
+    work_in_place,
     divide_into_tasks,
     replicate_packing,
     tile_products,
@@ -79,7 +83,7 @@ def _restructure(body: Body, tuning: Tuning) -> Body:
 def _shape_for_kernels(body: Body, tuning: Tuning) -> Body:
     body = _inside(inline_constants(block_triangles(body, tuning)), partial(_shape_for_kernels, tuning=tuning))
     # Stencils come last, or their slices would be pushed through all the arithmetic before them.
-    for rewrite in (push_slices, split_reductions, push_slices, split_stencils, simplify):
+    for rewrite in (push_slices, slide_directly, split_reductions, push_slices, split_stencils, simplify):
         body = rewrite(body, tuning)
     return body
 
@@ -87,7 +91,7 @@ def _shape_for_kernels(body: Body, tuning: Tuning) -> Body:
 def optimize(body: Body, tuning: Tuning = TUNING) -> Body:
     """The passes on the graph."""
     with pristine(recording=0):
-        body = decompose(body, definition_for_the_cpu)
+        body = in_native_types(decompose(body, definition_for_the_cpu))
         body = simplify(body, tuning) if _has_scans(body) else body  # Equal loops must have the same operands.
         return _shape_for_kernels(_restructure(run_in_lanes(_merge_loops(body), tuning), tuning), tuning)
 

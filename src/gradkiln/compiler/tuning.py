@@ -47,6 +47,8 @@ class Tuning:
     # Layout and fusion.
     small_array: int = 128  # Below this many elements, neither a transposition nor a fusion gains much.
     patch_share: int = 8  # A write to at most one in this many elements of an array is a patch, and is done in place.
+    repeated_bytes: int = 1 << 19  # From this size, cheap functions of a stored array are computed again for each user.
+    repeated_cost: int = 12  # The most operations in a row that this takes.
     stencil_elements: int = 1024  # From this size, arithmetic on rolled and padded arrays is done region by region.
     fused_pieces: tuple[int, int] = (12, 16)  # An epilogue may cut a product into this many rows, or these columns.
 
@@ -77,6 +79,7 @@ class Tuning:
     fusion_candidates: tuple[int, int] = (8, 16)  # The producers and the siblings that a kernel tries to join.
     region_lookahead: int = 400  # Statements.
     arena_lookback: int = 512  # The live arrays between which a gap is looked for.
+    saves_memory: bool = False  # Order. Memory comes before speed: nothing is padded, and kernels work in place.
     packed_arena: int = 0  # With at most this many temporaries, a search for the smallest arena repays its time.
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from gradkiln.core.context import context
 from gradkiln.core.devices import CUDA, device_of, is_on_gpu
 from gradkiln.core.dim import has_dims
-from gradkiln.core.dtypes import DType
+from gradkiln.core.dtypes import DType, float32, is_bool, is_complex, is_half
 from gradkiln.core.node import Node, apply, apply_symbolic, scalar
 from gradkiln.core.primitive import PRIMITIVES
 from gradkiln.core.shapes import Shape
@@ -37,7 +37,19 @@ def or_zeros(derivative: Node | None, shape: Shape, dtype: DType) -> Node:
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else apply(PRIMITIVES["cast"], (x,), {"dtype": dtype})
+    if x.dtype == dtype:
+        return x
+    if is_complex(x.dtype) and not (is_complex(dtype) or is_bool(dtype)):
+        raise TypeError(f"got {x.dtype} where {dtype} is needed, and would lose the imaginary part; take .real or abs")
+    if (is_half(x.dtype) or is_half(dtype)) and float32 not in (x.dtype, dtype):
+        x = cast(x, float32)
+    return apply(PRIMITIVES["cast"], (x,), {"dtype": dtype})
+
+
+def require_real(function: str, x: Node) -> Node:
+    if is_complex(x.dtype):
+        raise TypeError(f"{function}: got {x.dtype}, but it needs real numbers; take .real, .imag or abs first")
+    return x
 
 
 def transfer(x: Node, device: str | None) -> Node:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from gradkiln.core import devices
 from gradkiln.core.basics import beside, broadcast_to, cast, reshape, unbroadcast, where
 from gradkiln.core.context import context, setting
-from gradkiln.core.dtypes import is_differentiable
-from gradkiln.core.node import RELEASED, RESULT, Node
+from gradkiln.core.dtypes import is_complex, is_differentiable
+from gradkiln.core.node import RELEASED, RESULT, Node, apply
+from gradkiln.core.primitive import PRIMITIVES
 from gradkiln.core.traversal import ordered
 from gradkiln.core.walk import Walk
 
@@ -141,7 +142,8 @@ def _pull_back_elementwise(node: Node, cotangent: Any, position: int) -> Node | 
         with setting(selected=mask):
             value = partial(value, node, *node.inputs)
     if value.dtype != operand.dtype:
-        value = cast(value, operand.dtype)
+        is_widened = is_complex(value.dtype) and not is_complex(operand.dtype)
+        value = cast(apply(PRIMITIVES["real"], (value,)) if is_widened else value, operand.dtype)
     if primitive.masks is not None and (selects := primitive.masks[position]) is not None:
         selected = selects(*node.inputs)
         mask = selected if mask is None else mask & selected

@@ -29,6 +29,7 @@ class Routine(NamedTuple):
     workspace: int = 0  # Doubles for each item, in whole grains. They are passed after the outputs.
     optional: tuple[int, ...] = ()  # Results that it can leave out. One more integer then says if any of them is used.
     is_inline: bool = False  # It is compiled anew for each set of `integers`, which are then constants.
+    has_table: bool = False  # The `integers` are many, and are passed as one array of int32.
     prefers_host: bool = False  # `evaluate` is faster, so the routine serves only where there is no Python.
 
     @property

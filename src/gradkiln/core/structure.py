@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.core.dtypes import is_complex
 from gradkiln.core.node import Node, has_effects
 
 Table = dict[Hashable, int]
@@ -38,9 +39,10 @@ def uniform_value(array: np.ndarray) -> Any:
         return None
     array = _unbroadcast(array)
     if array.size > 1:
-        bits = array.view(f"u{array.itemsize}")
-        if bits.flat[0] != bits.flat[-1] or bits.min() != bits.max():
-            return None
+        for part in (array.real, array.imag) if is_complex(array.dtype) else (array,):
+            bits = part.view(f"u{part.itemsize}")
+            if bits.flat[0] != bits.flat[-1] or bits.min() != bits.max():
+                return None
     return array.flat[0]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradkiln.core.context import context
 from gradkiln.core.node import describe_type
+from gradkiln.export.boundary import with_native_types
 from gradkiln.export.capture import Call, capture
 from gradkiln.export.header import header_text, init_prototype, prototype
 from gradkiln.export.implementation import implementation_text
@@ -187,6 +188,7 @@ def export_c(
 
     with naming_layers():
         functions, state = capture(_calls(function, example_arguments, dynamic_axes, max_sizes), separate)
+    functions = with_native_types(functions)
     functions = with_weights_folded(functions) if separate else functions
     originals = {variable: variable.value for own in functions for variable in own.inputs}
     prefix = Names(_SYSTEM_HEADERS).new(name, "model")

@@ -15,6 +15,7 @@ from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body, trace_body
 from gradkiln.core.context import pristine
 from gradkiln.core.devices import CPU, moved
+from gradkiln.core.dtypes import is_half
 from gradkiln.core.node import Node, constant, describe_type
 from gradkiln.core.shapes import Shape
 from gradkiln.export.limits import Limits
@@ -313,7 +314,7 @@ class _Capture:
                 inputs[state.input] = self.state[self._key(state)]
             elif state.gradient_of is not None:
                 values[state.input] = constant(_gradient_value(state.gradient_of))
-            elif self.separate_weights and not isinstance(state.tensor, Scalar):
+            elif (self.separate_weights or is_half(state.input.dtype)) and not isinstance(state.tensor, Scalar):
                 weight = Variable("", "weight", value_of("export_c", state.tensor))
                 inputs[state.input] = self.weights.setdefault(id(state.tensor), weight)
             else:

@@ -63,4 +63,5 @@ def variants_of(target: str, separate_weights: bool) -> list[Variant]:
     while narrower := variants[-1].narrower:
         variants.append(_VARIANTS[narrower])
     tuning = replace(variants[0].tuning, inputs_are_known=separate_weights, packed_arena=_PACKED_ARENA)
+    tuning = replace(tuning, saves_memory=target == "scalar")
     return [variant._replace(tuning=tuning) for variant in variants]

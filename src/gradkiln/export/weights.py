@@ -17,6 +17,7 @@ from gradkiln.core.context import pristine
 from gradkiln.core.memory import ALIGNMENT
 from gradkiln.core.node import Node
 from gradkiln.export.capture import Function, Variable
+from gradkiln.primitives.elementwise.halves import WIDEN
 
 WEIGHTS_VERSION = 1
 MAGIC = int.from_bytes(b"gradkiln", "little")
@@ -42,7 +43,9 @@ def _known_nodes(function: Function, recipes: dict[Hashable, int]) -> dict[Node,
     for node in function.body.steps:
         primitive = node.primitive
         if (
-            not (primitive.many or primitive.fallible or primitive.name == "broadcast_to")
+            not (
+                primitive.many or primitive.fallible or primitive.name == "broadcast_to" or primitive in WIDEN.values()
+            )
             and any(operand in keys for operand in node.inputs)
             and all(operand in keys or operand.value is not None for operand in node.inputs)
         ):

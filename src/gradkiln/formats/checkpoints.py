@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import can_hold
 from gradkiln.core.node import constant, describe_type
 from gradkiln.formats.storage import PathLike, check_version, read_safetensors, write_safetensors
 from gradkiln.nn.module import Module
@@ -107,16 +107,17 @@ def save(obj: Any, path: PathLike) -> None:
     write_safetensors("save", path, arrays, {"format": "pt", _VERSION: str(FORMAT_VERSION), _STRUCTURE: structure})
 
 
-def load(path: PathLike, into: Any = None) -> Any:
+def load(path: PathLike, into: Any = None, *, widen: bool = True) -> Any:
     """Read what `gk.save` wrote, or the dict of tensors in any other safetensors file. No code in it is run.
 
     `into` is a module, optimiser, schedule, generator or tensor, or a nest of those laid out as when it was saved;
     it may leave keys out. Either all of them take their saved state or, with an error, none does.
+    Tensors in float16 and bfloat16 come back as float32, unless `widen` is false.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"load: got {type(path).__name__} as the path; call it as gk.load(path, into=model)")
     name = os.fspath(path)
-    arrays, metadata = read_safetensors("load", path)
+    arrays, metadata = read_safetensors("load", path, widen=widen)
     if GRAPH_VERSION_KEY in metadata:
         raise ValueError(f"load: {name} holds a graph; read it with gk.load_graph")
     if _VERSION not in metadata:
@@ -136,7 +137,7 @@ def _tensor_accessors(tensor: Tensor) -> Accessors:
     def take(value: Any) -> None:
         if not isinstance(value, Tensor | np.ndarray):
             raise ValueError(f"got a {type(value).__name__} for a tensor")
-        if value.shape != tensor.shape or (is_float(value.dtype) and not is_float(tensor.dtype)):
+        if value.shape != tensor.shape or not can_hold(tensor.dtype, value.dtype):
             found, wanted = (describe_type(own.shape, own.dtype) for own in (value, tensor))
             raise ValueError(f"got {found} for a tensor of {wanted}")
         assign(tensor, cast(node_of("load", value), tensor.dtype))

@@ -18,6 +18,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from gradkiln.core.dtypes import bfloat16, complex_of, is_complex, is_half
+
 PathLike = str | os.PathLike[str]
 
 PICKLES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -29,14 +31,17 @@ LARGEST_DESCRIPTION = 90_000_000
 """Of the names and text in a safetensors file. That library stops at 100 MB, its own bookkeeping included."""
 
 _CHECKSUM = "gradkiln.sha256"
+_PAIRS = "gradkiln.complex"
+"""Lists the complex arrays. As safetensors lacks complex128, they are stored with a last axis for the two parts."""
 _SUMMED = ("gradkiln.checkpoint", "gradkiln.graph")
 """Keys of the files that are written with a checksum, so that damage to its own key does not switch it off."""
 _STORED_TYPES = {
     "BOOL": "?",
     **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
     **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
-    "BF16": "<u2",
+    **{f"F{8 * size}": f"<f{size}" for size in (4, 8)},
+    **dict.fromkeys(["F16", "BF16"], "<u2"),
+    "C64": "<c8",
 }
 
 
@@ -148,13 +153,20 @@ def write_safetensors(
     if sum(array.nbytes for array in arrays.values()) > LARGEST_FILE - 2 * LARGEST_DESCRIPTION:
         raise ValueError(f"{function}: the file would exceed {LARGEST_FILE >> 30} GiB; save it in parts")
     # The library writes an array's memory as it lies, whatever its strides.
-    packed = {name: np.asarray(array, array.dtype.newbyteorder("<"), order="C") for name, array in arrays.items()}
-    content = safetensors.numpy.save(packed, {**metadata, _CHECKSUM: _checksum(packed, metadata)})
+    pairs = {name: np.stack([own.real, own.imag], -1) for name, own in arrays.items() if is_complex(own.dtype)}
+    metadata = {**metadata, **({_PAIRS: json.dumps(list(pairs))} if pairs else {})}
+    packed = {
+        name: np.asarray(own, own.dtype.newbyteorder("<"), order="C") for name, own in {**arrays, **pairs}.items()
+    }
+    bits = {name: own.view("<u2") if is_half(own.dtype) else own for name, own in packed.items()}
+    content = safetensors.numpy.save(packed, {**metadata, _CHECKSUM: _checksum(bits, metadata)})
     write_atomically(function, path, content)
 
 
-def read_safetensors(function: str, path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays and the text of a safetensors file, whoever wrote it. Half-precision floats widen to float32."""
+def read_safetensors(
+    function: str, path: PathLike, *, widen: bool = True
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays and the text of a safetensors file, whoever wrote it. `widen` turns half floats into float32."""
     name, content = os.fspath(path), read_file(function, path)
     try:
         entries = safetensors.deserialize(content)
@@ -171,11 +183,19 @@ def read_safetensors(function: str, path: PathLike) -> tuple[dict[str, np.ndarra
     for key, entry in sorted(entries, key=lambda pair: pair[0]):
         if entry["dtype"] not in _STORED_TYPES:
             raise ValueError(f"{function}: {key!r} in {name} has type {entry['dtype']}; convert it to float32 first")
-        array = np.frombuffer(entry["data"], _STORED_TYPES[entry["dtype"]]).reshape(entry["shape"])
-        if entry["dtype"] == "BF16":  # The upper half of a float32.
-            array = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
-        arrays[key] = array.astype(np.float32) if entry["dtype"] == "F16" else array
+        arrays[key] = np.frombuffer(entry["data"], _STORED_TYPES[entry["dtype"]]).reshape(entry["shape"])
     is_summed = not metadata.keys().isdisjoint((_CHECKSUM, *_SUMMED))
     if is_summed and metadata.pop(_CHECKSUM, None) != _checksum(arrays, metadata):
         raise ValueError(f"{function}: {name} is damaged: its checksum is missing or does not match; use another copy")
+    for key, entry in entries:
+        if entry["dtype"] == "F16":
+            arrays[key] = arrays[key].view("<f2").astype(np.float32 if widen else np.float16, copy=False)
+        elif entry["dtype"] == "BF16":  # The upper half of a float32.
+            bits = arrays[key]
+            arrays[key] = np.asarray(bits.astype(np.uint32) << 16).view(np.float32) if widen else bits.view(bfloat16())
+    try:
+        for key in json.loads(metadata.pop(_PAIRS, "[]")):
+            arrays[key] = arrays[key].view(complex_of(arrays[key].dtype)).reshape(arrays[key].shape[:-1])
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{function}: {name} is damaged: its list of complex arrays does not fit them") from None
     return arrays, metadata

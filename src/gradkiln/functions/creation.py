@@ -13,7 +13,17 @@ from gradkiln.core import basics
 from gradkiln.core.basics import beside, broadcast_to, cast, reshape, transfer, where
 from gradkiln.core.devices import as_device, device_of
 from gradkiln.core.dim import Dim, is_negative
-from gradkiln.core.dtypes import DType, as_dtype, default_float, float64, int64, is_float
+from gradkiln.core.dtypes import (
+    DType,
+    as_dtype,
+    as_stored_dtype,
+    complex128,
+    default_float,
+    float64,
+    int64,
+    is_complex,
+    is_differentiable,
+)
 from gradkiln.core.node import Node, constant, stop_gradient
 from gradkiln.core.shapes import as_shape, broadcast_shapes
 from gradkiln.functions.indexing import converted
@@ -22,7 +32,7 @@ from gradkiln.primitives.elementwise.arithmetic import floor, maximum
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.primitives.elementwise.transcendental import power
 from gradkiln.tensors.arguments import also_spelled, derived
-from gradkiln.tensors.operands import node_of, promoted
+from gradkiln.tensors.operands import node_of, promoted, stored_node
 from gradkiln.tensors.sharing import distinct
 from gradkiln.tensors.tensor import Tensor, wrap
 
@@ -33,7 +43,7 @@ __all__ = [
 
 
 def _dtype(function: str, dtype: Any, default: DType) -> DType:
-    return default if dtype is None else as_dtype(function, dtype)
+    return default if dtype is None else as_stored_dtype(function, dtype)
 
 
 def _made(function: str, node: Node, device: Any, requires_grad: bool) -> Tensor:
@@ -58,7 +68,7 @@ def _constant_maker(name: str, value: int, summary: str) -> tuple[Callable[..., 
         return _made(name, basics.full(as_shape(name, shape), value, dtype), device, requires_grad)
 
     def like(x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
-        node = node_of(like.__name__, x)
+        node = stored_node(like.__name__, x)
         filled = basics.full(node.shape, value, _dtype(like.__name__, dtype, node.dtype))
         return _made(like.__name__, filled, device or device_of(node.value), requires_grad)
 
@@ -75,7 +85,7 @@ empty, empty_like = _constant_maker("empty", 0, "A tensor to be filled, holding 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor with `fill_value`, which may be a tensor, in every place."""
-    natural = node_of("full", fill_value).dtype if dtype is None else dtype
+    natural = stored_node("full", fill_value).dtype if dtype is None else dtype
     return _filled("full", shape, fill_value, _dtype("full", dtype, natural), device, requires_grad)
 
 
@@ -83,7 +93,7 @@ def full_like(
     x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """`full` with the shape and type of x."""
-    node = node_of("full_like", x)
+    node = stored_node("full_like", x)
     device = device or device_of(node.value)
     return _filled("full_like", node.shape, fill_value, _dtype("full_like", dtype, node.dtype), device, requires_grad)
 
@@ -126,7 +136,7 @@ def arange(
         )
     if not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange: got start {start}, stop {stop} and step {step}; all must be finite")
-    if whole and not is_float(dtype):
+    if whole and not is_differentiable(dtype):
         return _made("arange", constant(np.array(range(start, stop, step), dtype)), device, requires_grad)
     node = constant(np.arange(start, stop, step, dtype=float64))
     # Terms that are zero, and carry the derivatives by the start and the step. The stop only decides the size.
@@ -142,12 +152,13 @@ def _spaced(function: str, start: Any, stop: Any, num: int, endpoint: bool) -> t
     if endpoint not in (True, False):
         raise TypeError(f"{function}: got endpoint={endpoint!r}; pass a bool, and for PyTorch's base write base=...")
     (count,) = as_shape(function, num)
-    natural = promoted(function, start, stop, floats=True)[0].dtype
-    first, last = node_of(function, start, float64), node_of(function, stop, float64)
+    natural = promoted(function, start, stop, floats=True, or_complex=True)[0].dtype
+    wide = complex128 if is_complex(natural) else float64
+    first, last = node_of(function, start, wide), node_of(function, stop, wide)
     span = last - first
     positions = beside(iota_along((count, *span.shape), 0), span)
     intervals = size_value(count - bool(endpoint), int64)
-    values = cast(positions, float64) * (span / cast(maximum(intervals, 1), float64)) + first
+    values = cast(positions, wide) * (span / cast(maximum(intervals, 1), wide)) + first
     # The ends are exact, and a lone value is the start.
     return where(equal(positions, 0), first, where(equal(positions, intervals), last, values)), natural
 
@@ -167,7 +178,12 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`, which may be tensors."""
     values, natural = _spaced("linspace", start, stop, num, endpoint)
     dtype = _dtype("linspace", dtype, natural)
-    return _made("linspace", cast(values if is_float(dtype) else floor(values), dtype), device, requires_grad)
+    return _made(
+        "linspace",
+        cast(values if is_differentiable(dtype) or is_complex(values.dtype) else floor(values), dtype),
+        device,
+        requires_grad,
+    )
 
 
 @also_spelled(steps="num")
@@ -176,7 +192,7 @@ def logspace(
 ) -> Tensor:
     """`base` to the powers `linspace(start, stop, num)`."""
     values, natural = _spaced("logspace", start, stop, num, endpoint)
-    return wrap(cast(power(node_of("logspace", base, float64), values), _dtype("logspace", dtype, natural)))
+    return wrap(cast(power(node_of("logspace", base, values.dtype), values), _dtype("logspace", dtype, natural)))
 
 
 def diagonal_offsets(rows: Any, columns: Any) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from gradkiln.core import dtypes
 from gradkiln.core.basics import zeros
 from gradkiln.core.devices import CPU, CUDA, as_device
-from gradkiln.core.dtypes import DType, as_dtype, family, is_float, is_integer
+from gradkiln.core.dtypes import DType, as_stored_dtype, family, is_float, is_integer
 from gradkiln.core.shapes import MAXIMUM_RANK, Shape
 from gradkiln.tensors.alarms import announce
 from gradkiln.tensors.operands import as_tensor, is_weak, promoted
@@ -29,8 +30,8 @@ _KINDS = {
     "unsigned integer": "u",
     "integral": "iu",
     "real floating": "f",
-    "complex floating": "",
-    "numeric": "iuf",
+    "complex floating": "c",
+    "numeric": "iufc",
 }
 
 
@@ -58,23 +59,23 @@ def get_default_dtype() -> DType:
 
 def set_default_dtype(dtype: Any) -> None:
     """Make float32 or float64 the type of Python floats and of creation functions, in every thread."""
-    chosen = dtypes.float64 if dtype is float else as_dtype("set_default_dtype", dtype)
-    if not is_float(chosen):
+    chosen = dtypes.float64 if dtype is float else as_stored_dtype("set_default_dtype", dtype)
+    if chosen not in (dtypes.float32, dtypes.float64):
         raise TypeError(f"set_default_dtype: got {chosen}; use gk.float32 or gk.float64")
     dtypes.set_default_float(chosen)
     announce(dtypes)
 
 
 def _dtype_of(function: str, value: Any) -> DType:
-    return as_dtype(function, value.dtype if isinstance(value, Tensor | np.ndarray | np.generic) else value)
+    return as_stored_dtype(function, value.dtype if isinstance(value, Tensor | np.ndarray | np.generic) else value)
 
 
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a float type, or of a tensor's."""
-    dtype = _dtype_of("finfo", type)
+    dtype = dtypes.part_of(_dtype_of("finfo", type))
     if not is_float(dtype):
         raise ValueError(f"finfo: got {dtype}, which is not a float type; for integers use gk.iinfo")
-    info = np.finfo(dtype)
+    info = (np if dtype.kind == "f" else importlib.import_module("ml_dtypes")).finfo(dtype)
     tiny = float(info.smallest_normal)
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), tiny, tiny, dtype)
 
@@ -90,11 +91,11 @@ def iinfo(type: Any, /) -> IntegerInfo:
 
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of `kind`: a type, a name such as "integral" or "real floating", or a tuple of them."""
-    dtype = as_dtype("isdtype", dtype)
+    dtype = as_stored_dtype("isdtype", dtype)
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)
     if not isinstance(kind, str):
-        return dtype == as_dtype("isdtype", kind)
+        return dtype == as_stored_dtype("isdtype", kind)
     if kind not in _KINDS:
         raise ValueError(f"isdtype: got kind {kind!r}; use a data type or one of {', '.join(map(repr, _KINDS))}")
     return family(dtype) in _KINDS[kind]
@@ -112,7 +113,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether every value of the first type, or of a tensor's, is safe in the second, by NumPy's rule."""
-    return bool(np.can_cast(_dtype_of("can_cast", from_), as_dtype("can_cast", to)))
+    return bool(np.can_cast(_dtype_of("can_cast", from_), as_stored_dtype("can_cast", to)))
 
 
 def shape(x: Any, /) -> Shape:
@@ -151,14 +152,19 @@ class NamespaceInfo:
             return [CPU]
         return [CPU, CUDA]
 
-    def default_dtypes(self, *, device: Any = None) -> dict[str, DType | None]:
+    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
         as_device("default_dtypes", device)
-        whole = dtypes.int64
-        return {"real floating": dtypes.default_float(), "complex floating": None, "integral": whole, "indexing": whole}
+        whole, real = dtypes.int64, dtypes.default_float()
+        return {
+            "real floating": real,
+            "complex floating": dtypes.complex_of(real),
+            "integral": whole,
+            "indexing": whole,
+        }
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         as_device("dtypes", device)
-        return {dtype.name: dtype for dtype in dtypes.ALL if kind is None or isdtype(dtype, kind)}
+        return {dtype.name: dtype for dtype in dtypes.SUPPORTED if kind is None or isdtype(dtype, kind)}
 
 
 def namespace_info() -> NamespaceInfo:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,19 +11,33 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core import basics, dtypes
-from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import family, float64, int8, is_bool, is_float, is_integer, is_signed, uint64
+from gradkiln.core.basics import cast, require_real
+from gradkiln.core.dtypes import (
+    family,
+    float64,
+    int8,
+    is_bool,
+    is_complex,
+    is_differentiable,
+    is_float,
+    is_integer,
+    is_signed,
+    uint64,
+)
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import broadcast_shapes
 from gradkiln.functions import stable
+from gradkiln.primitives.complexes import parts
 from gradkiln.primitives.control.host import check
+from gradkiln.primitives.definition import ON_COMPLEX
 from gradkiln.primitives.elementwise import arithmetic, logic, transcendental
 from gradkiln.tensors.arguments import accepts_dim, derived, viewed
-from gradkiln.tensors.operands import floating, node_of, promoted
-from gradkiln.tensors.tensor import Tensor, wrap
+from gradkiln.tensors.lenses import Part
+from gradkiln.tensors.operands import inexact, node_of, promoted, stored_node
+from gradkiln.tensors.tensor import Tensor, read, wrap
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
+    "abs", "acos", "acosh", "add", "angle", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
     "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cbrt", "ceil", "clip", "conj",
     "copysign", "cos", "cosh", "deg2rad", "divide", "equal", "exp", "exp2", "expm1", "floor", "floor_divide", "fmax",
     "fmin", "fmod", "greater", "greater_equal", "hypot", "imag", "isclose", "isfinite", "isinf", "isnan", "isneginf",
@@ -35,6 +50,9 @@ __all__ = [
 Unary = Callable[[Any], Tensor]
 Binary = Callable[[Any, Any], Tensor]
 
+_ALSO_ON_COMPLEX = frozenset(
+    ["abs", "exp2", "isfinite", "isinf", "isnan", "logical_not", "positive", "reciprocal", "rsqrt", "sign", "square"]
+)
 _UNROLLED_POWERS = (1, 2, 3, 4)  # Further products would cost accuracy.
 
 
@@ -44,7 +62,15 @@ def _named(function: Any, name: str, summary: str) -> Any:
     return function
 
 
+def _refusing_complex(name: str, rule: Callable[..., Node]) -> Callable[..., Node]:
+    if name in ON_COMPLEX or name in _ALSO_ON_COMPLEX:
+        return rule
+    return lambda x, *others: rule(require_real(name, x), *others)
+
+
 def _unary(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
+    rule = _refusing_complex(name, rule)
+
     def function(x: Any, /) -> Tensor:
         node = node_of(name, x)
         return derived(node, rule(node))
@@ -52,19 +78,17 @@ def _unary(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
     return _named(function, name, summary)
 
 
-def _same(name: str) -> Unary:
-    def function(x: Any, /) -> Tensor:
-        node = node_of(name, x)
-        return viewed(x, node)
-
-    return _named(function, name, "A view of x, as all tensors are real.")
-
-
 def _real(name: str, rule: Callable[[Node], Node], summary: str) -> Unary:
+    rule = _refusing_complex(name, rule)
+
     def function(x: Any, /) -> Tensor:
-        return wrap(rule(floating(node_of(name, x))))
+        return wrap(rule(inexact(node_of(name, x))))
 
     return _named(function, name, f"{summary} Integers become the default float type.")
+
+
+def _by_parts(rule: Callable[[Node], Node], combine: Callable[[Node, Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: combine(rule(parts.real(x)), rule(parts.imag(x))) if is_complex(x.dtype) else rule(x)
 
 
 def _combine(name: str, rule: Callable[..., Node], nodes: list[Node]) -> Tensor:
@@ -76,8 +100,10 @@ def _combine(name: str, rule: Callable[..., Node], nodes: list[Node]) -> Tensor:
 
 
 def _binary(name: str, rule: Callable[[Node, Node], Node], summary: str, *, floats: bool = False) -> Binary:
+    rule = _refusing_complex(name, rule)
+
     def function(x1: Any, x2: Any, /) -> Tensor:
-        return _combine(name, rule, promoted(name, x1, x2, floats=floats))
+        return _combine(name, rule, promoted(name, x1, x2, floats=floats, or_complex=True))
 
     return _named(function, name, summary)
 
@@ -107,6 +133,8 @@ def _kind(value: Any) -> str | None:
 
 
 def _comparison(name: str, rule: Callable[[Node, Node], Node], summary: str) -> Binary:
+    rule = _refusing_complex(name, rule)
+
     def function(x1: Any, x2: Any, /) -> Tensor:
         return _combine(name, rule, _comparable(name, x1, x2))
 
@@ -147,24 +175,27 @@ def _ignoring_nan(rule: Callable[[Node, Node], Node]) -> Callable[[Node, Node], 
     return lambda x, y: basics.where(logic.isnan(x), y, basics.where(logic.isnan(y), x, rule(x, y)))
 
 
-abs = _unary("abs", arithmetic.absolute, "The absolute value. Its slope at 0 is 0.")
+def _sign(x: Node) -> Node:
+    return parts.direction(x) if is_complex(x.dtype) else arithmetic.sign(x)
+
+
+_is_finite = _by_parts(arithmetic.is_finite, operator.and_)
+
+abs = _unary("abs", parts.magnitude, "The absolute value. Its slope at 0 is 0.")
 negative = _unary("negative", arithmetic.negative, "-x.")
 positive = _unary("positive", lambda x: x, "+x.")
-sign = _unary("sign", arithmetic.sign, "-1, 0 or 1, and NaN for NaN.")
+sign = _unary("sign", _sign, "-1, 0 or 1, and NaN for NaN. For a complex number it is x / abs(x).")
 square = _unary("square", _numeric(lambda x: x * x), "x * x.")
 relu = _unary("relu", _numeric(arithmetic.relu), "max(x, 0). Its slope at 0 is 0.")
 floor = _unary("floor", _rounding(arithmetic.floor), "The largest whole number that is not above x.")
 ceil = _unary("ceil", _rounding(arithmetic.ceil), "The smallest whole number that is not below x.")
 trunc = _unary("trunc", _rounding(arithmetic.trunc), "x rounded towards zero.")
 rint = _real("rint", arithmetic.rint, "The nearest whole number, with halves going to the even one.")
-real = _same("real")
-conj = _same("conj")
-imag = _unary("imag", lambda x: basics.zeros(*x.type), "Zeros, as all tensors are real.")
 bitwise_invert = _unary("bitwise_invert", logic.bitwise_invert, "~x, for integers and bools.")
 logical_not = _unary("logical_not", lambda x: ~truth(x), "Whether x is zero.")
 isnan = _unary("isnan", logic.isnan, "Whether x is NaN.")
-isinf = _real("isinf", arithmetic.is_infinite, "Whether x is infinite.")
-isfinite = _real("isfinite", arithmetic.is_finite, "Whether x is neither infinite nor NaN.")
+isinf = _real("isinf", _by_parts(arithmetic.is_infinite, operator.or_), "Whether x is infinite.")
+isfinite = _real("isfinite", _is_finite, "Whether x is neither infinite nor NaN.")
 isposinf = _real("isposinf", lambda x: logic.equal(x, math.inf), "Whether x is +inf.")
 isneginf = _real("isneginf", lambda x: logic.equal(x, -math.inf), "Whether x is -inf.")
 signbit = _real("signbit", logic.signbit, "Whether the sign bit is set, as it is for -0.0.")
@@ -232,18 +263,45 @@ greater = _comparison("greater", operator.gt, "x1 > x2.")
 greater_equal = _comparison("greater_equal", operator.ge, "x1 >= x2.")
 
 
+def real(x: Any, /) -> Tensor:
+    """The real part, as a view."""
+    node = stored_node("real", x)
+    return viewed(x, node, *[Part(False)] * is_complex(node.dtype))
+
+
+def imag(x: Any, /) -> Tensor:
+    """The imaginary part, as a view. That of a real tensor is new zeros."""
+    node = stored_node("imag", x)
+    return viewed(x, node, Part(True)) if is_complex(node.dtype) else wrap(basics.zeros(*node.type))
+
+
+def conj(x: Any, /) -> Tensor:
+    """The complex conjugate. That of a real tensor is a view of it."""
+    node = stored_node("conj", x)
+    return wrap(parts.conjugate(node)) if is_complex(node.dtype) else viewed(x, node)
+
+
+def angle(x: Any, /, deg: bool = False) -> Tensor:
+    """The angle of a complex number from the positive real axis, in radians or with `deg` in degrees."""
+    node = inexact(node_of("angle", x))
+    radians = transcendental.atan2(parts.imag(node), parts.real(node))
+    return wrap(radians * (180 / math.pi) if deg else radians)
+
+
 def pow(x1: Any, x2: Any, /) -> Tensor:
     """x1 ** x2. An exponent that is a small whole Python number, or 0.5, costs only products or a square root."""
     if isinstance(x2, (int, float)) and isinstance(x1, (Tensor, np.ndarray)):
         base = node_of("pow", x1)
-        if is_float(base.dtype) and x2 == 0.5:
+        if is_differentiable(base.dtype) and x2 == 0.5:
             return wrap(transcendental.sqrt(base))
-        if is_float(base.dtype) and x2 == -1:
+        if is_differentiable(base.dtype) and x2 == -1:
             return wrap(1 / base)
-        if (is_float(base.dtype) or (not is_bool(base.dtype) and isinstance(x2, int))) and x2 in _UNROLLED_POWERS:
+        if (
+            is_differentiable(base.dtype) or (not is_bool(base.dtype) and isinstance(x2, int))
+        ) and x2 in _UNROLLED_POWERS:
             return derived(base, arithmetic.whole_power(base, int(x2)))
     base, exponent = promoted("pow", x1, x2)
-    if not is_float(base.dtype) and isinstance(x2, int) and x2 < 0:
+    if not is_differentiable(base.dtype) and isinstance(x2, int) and x2 < 0:
         raise ValueError(f"pow: got {base.dtype} to the negative power {x2}; convert the base to a float type")
     if is_signed(exponent.dtype) and (exponent.value is None or (exponent.value < 0).any()):
         check(exponent >= 0, "pow: got an integer to a negative power; convert the base to a float type", ValueError)
@@ -254,6 +312,8 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
 def round(x: Any, /, decimals: int = 0) -> Tensor:
     """Round to `decimals` places, with halves going to the even digit."""
     node, decimals = node_of("round", x), operator.index(decimals)
+    if is_complex(node.dtype):
+        return wrap(_by_parts(lambda part: read(round(wrap(part), decimals)), parts.join)(node))
     if decimals == 0 or (decimals > 0 and not is_float(node.dtype)):
         return wrap(_rounding(arithmetic.rint)(node))
     if decimals > 0:
@@ -276,7 +336,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     for bound, exceeds in ((min, operator.lt), (max, operator.gt)):
         if bound is not None:
             value, limit = promoted("clip", wrap(node), _within(bound, node))
-            broadcast_shapes("clip", value.shape, limit.shape)
+            broadcast_shapes("clip", require_real("clip", value).shape, limit.shape)
             outside = exceeds(value, limit)
             if is_float(limit.dtype) and (not isinstance(bound, int | float) or bound != bound):
                 outside = outside | logic.isnan(limit)
@@ -287,6 +347,9 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
 def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """Replace NaN and the infinities; the latter by the largest finite numbers unless told otherwise."""
     source = node = node_of("nan_to_num", x)
+    if is_complex(node.dtype):
+        replaced = functools.partial(nan_to_num, nan=nan, posinf=posinf, neginf=neginf)
+        return wrap(_by_parts(lambda part: read(replaced(wrap(part))), parts.join)(node))
     if is_float(node.dtype):
         largest = stable.largest_finite(node.dtype)
         for found, replacement in (
@@ -302,11 +365,11 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: b
     """Whether abs(a - b) <= atol + rtol * abs(b). An infinity is close to itself alone."""
 
     def rule(x: Node, y: Node) -> Node:
-        if not is_float(x.dtype):
+        if not is_differentiable(x.dtype):
             x, y = cast(x, float64), cast(y, float64)
-        relative, absolute = (node_of("isclose", tolerance, x.dtype) for tolerance in (rtol, atol))
-        near = arithmetic.absolute(x - y) <= arithmetic.absolute(y) * relative + absolute
-        close = (near & arithmetic.is_finite(y)) | logic.equal(x, y)
+        relative, absolute = (node_of("isclose", tolerance, dtypes.part_of(x.dtype)) for tolerance in (rtol, atol))
+        near = parts.magnitude(x - y) <= parts.magnitude(y) * relative + absolute
+        close = (near & _is_finite(y)) | logic.equal(x, y)
         return close | (logic.isnan(x) & logic.isnan(y)) if equal_nan else close
 
     return _combine("isclose", rule, promoted("isclose", a, b))

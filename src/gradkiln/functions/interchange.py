@@ -10,10 +10,10 @@ import numpy as np
 
 from gradkiln.core.basics import cast, transfer
 from gradkiln.core.devices import CPU, CUDA, as_device, cupy, is_on_gpu
-from gradkiln.core.dtypes import SUPPORTED, DType, as_dtype
+from gradkiln.core.dtypes import SUPPORTED, DType, as_stored_dtype, is_half
 from gradkiln.core.node import constant, stop_gradient
 from gradkiln.tensors.arguments import derived
-from gradkiln.tensors.operands import Scalar, node_of
+from gradkiln.tensors.operands import Scalar, stored_node
 from gradkiln.tensors.tensor import (
     Tensor,
     device_of,
@@ -36,12 +36,12 @@ class CopyNeededError(BufferError, ValueError):
 
 
 def _optional_dtype(function: str, dtype: Any) -> DType | None:
-    return None if dtype is None else as_dtype(function, dtype)
+    return None if dtype is None else as_stored_dtype(function, dtype)
 
 
 def _copied(function: str, data: Any, dtype: DType | None, device: Any = None) -> Tensor:
     try:
-        node = node_of(function, data, dtype)
+        node = stored_node(function, data, dtype)
     except OverflowError as error:
         raise OverflowError(f"{function}: {error}; choose a wider dtype") from None
     if device is not None:
@@ -63,7 +63,7 @@ def _shared(function: str, data: Any, dtype: DType | None, device: Any) -> Tenso
         array = np.asarray(data, dtype, copy=False)
     except ValueError:
         array = None
-    if array is None or array.dtype not in SUPPORTED:
+    if array is None or not (array.dtype in SUPPORTED or is_half(array.dtype)):
         raise ValueError(f"{function}: this {type(data).__name__} cannot be used without a copy; leave copy=False out")
     return _sharing(array.view())
 
@@ -109,12 +109,12 @@ def copy(x: Any, /) -> Tensor:
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """x converted to `dtype`. With `copy=False`, a tensor that has that type is returned itself."""
-    dtype = as_dtype("astype", dtype)
+    dtype = as_stored_dtype("astype", dtype)
     if isinstance(x, Tensor) and (copy or type(x) is Scalar or x.dtype != dtype or not _stays("astype", x, device)):
         return _copied("astype", x, dtype, device)
     if isinstance(x, Tensor):
         return x
-    return wrap(transfer(cast(node_of("astype", x), dtype), as_device("astype", device)))
+    return wrap(transfer(cast(stored_node("astype", x), dtype), as_device("astype", device)))
 
 
 def type_and_device(targets: tuple[Any, ...], dtype: Any, device: Any) -> tuple[DType | None, str | None]:
@@ -125,7 +125,7 @@ def type_and_device(targets: tuple[Any, ...], dtype: Any, device: Any) -> tuple[
             types.append(target.dtype)
             places.append(device_of(target))
         else:
-            (places if isinstance(target, str) and target not in np.sctypeDict else types).append(target)
+            (places if isinstance(target, str) and target not in (*np.sctypeDict, "bfloat16") else types).append(target)
     if len(types) > 1 or len(places) > 1:
         raise TypeError(f"to: got the types {types} and the devices {places}; give at most one of each")
     return _optional_dtype("to", types[0] if types else None), as_device("to", places[0] if places else None)
@@ -149,11 +149,11 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     else:
         array = _imported(np.from_dlpack, x, copy) if source == CPU else np.from_dlpack(x, device="cpu")
     if copy is False:
-        if array.dtype not in SUPPORTED:
+        if not (array.dtype in SUPPORTED or is_half(array.dtype)):
             raise CopyNeededError(f"from_dlpack: {array.dtype} cannot be used without a copy; leave copy=False out")
         return _sharing(array)
     if is_on_gpu(array):
-        own = array.astype(as_dtype("from_dlpack", array.dtype), order="C")
+        own = array.astype(as_stored_dtype("from_dlpack", array.dtype), order="C")
         cupy().cuda.get_current_stream().synchronize()  # The producer may write again at once, on another stream.
         return wrap(constant(own))
     return _copied("from_dlpack", array, None, target)

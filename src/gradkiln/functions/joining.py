@@ -13,7 +13,7 @@ import numpy as np
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.context import context
 from gradkiln.core.dim import Dim, plain
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import is_float, is_half
 from gradkiln.core.node import Node, constant
 from gradkiln.core.shapes import as_shape, normalize_axis, without
 from gradkiln.functions.indexing import getitem, mask_value, take_along
@@ -21,7 +21,7 @@ from gradkiln.functions.manipulation import diagonal_of, flat, resized, with_ran
 from gradkiln.primitives.arrays import movement
 from gradkiln.primitives.arrays.movement import Piece, assemble, slice_axis
 from gradkiln.tensors.arguments import accepts_dim, also_spelled, derived, is_sequence
-from gradkiln.tensors.operands import as_tensor, node_of, promoted
+from gradkiln.tensors.operands import as_tensor, node_of, promoted, stored_node
 from gradkiln.tensors.tensor import Tensor, wrap
 
 __all__ = [
@@ -35,6 +35,10 @@ def _parts(function: str, arrays: Any) -> list[Node]:
         raise TypeError(f"{function}: got a {type(arrays).__name__}; pass the tensors in a list or tuple")
     if len(arrays) == 0:
         raise ValueError(f"{function}: got no tensors; pass at least one")
+    if isinstance(first := arrays[0], Tensor) and is_half(first.dtype):
+        nodes = [stored_node(function, own) for own in arrays]
+        if all(own.dtype == first.dtype for own in nodes):
+            return nodes
     return promoted(function, *arrays)
 
 
@@ -101,7 +105,7 @@ def append(x: Any, values: Any, axis: int | None = None) -> Tensor:
 @accepts_dim
 def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of x along an axis."""
-    node = node_of("unstack", x)
+    node = stored_node("unstack", x)
     axis = normalize_axis("unstack", axis, node.ndim)
     x = x if isinstance(x, Tensor) else wrap(node)
     return tuple(getitem(x, (slice(None),) * axis + (row,)) for row in range(node.shape[axis]))
@@ -147,7 +151,7 @@ def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tens
 
 def tile(x: Any, repetitions: Any, /) -> Tensor:
     """x laid out `repetitions[i]` times along each axis, counting from the last."""
-    source, counts = node_of("tile", x), as_shape("tile", repetitions)
+    source, counts = stored_node("tile", x), as_shape("tile", repetitions)
     node = with_rank(source, len(counts))
     counts = (1,) * (node.ndim - len(counts)) + counts
     for axis, count in enumerate(counts):
@@ -168,7 +172,7 @@ def _repeated(node: Node, axis: int, count: Any, position: int) -> Node:
 @accepts_dim
 def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
     """Each element, or each slice along `axis`, `repeats` times in a row: one count, or a count for each."""
-    source = node_of("repeat", x)
+    source = stored_node("repeat", x)
     node, axis = (flat(source), 0) if axis is None else (source, normalize_axis("repeat", axis, source.ndim))
     if not isinstance(repeats, int | Dim):
         counts = mask_value("repeat", as_tensor("repeat", repeats), "pass the counts as Python integers")
@@ -186,7 +190,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
 @also_spelled(shifts="shift")
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
     """x moved `shift` places along `axis`, with what falls off one end coming in at the other."""
-    source = node_of("roll", x)
+    source = stored_node("roll", x)
     node = flat(source) if axis is None else source
     shifts, axes = (list(value) if is_sequence(value) else [value] for value in (shift, axis))
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):

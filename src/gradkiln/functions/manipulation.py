@@ -16,7 +16,7 @@ from gradkiln.primitives.arrays import movement
 from gradkiln.tensors import lenses
 from gradkiln.tensors.arguments import accepts_dim, copied, viewed
 from gradkiln.tensors.lenses import Broadcast, Diagonal, Lens, Reshape, Slice, Transpose
-from gradkiln.tensors.operands import node_of
+from gradkiln.tensors.operands import stored_node
 from gradkiln.tensors.sharing import Kind, layout_of
 from gradkiln.tensors.tensor import Tensor
 
@@ -43,7 +43,7 @@ def _resolved(function: str, shape: Any, source: Shape) -> Shape:
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The elements of x, row by row, in a new shape. One size may be -1."""
-    node = node_of("reshape", interchange.copy(x) if copy else x)
+    node = stored_node("reshape", interchange.copy(x) if copy else x)
     shape = _resolved("reshape", shape, node.shape)
     return _reshaped(x, node, shape) if copy is None else viewed(None if copy else x, node, Reshape(shape))
 
@@ -70,13 +70,13 @@ def resized(shape: Shape, axis: int, *sizes: Any) -> Shape:
 
 def ravel(x: Any, /) -> Tensor:
     """x as a vector."""
-    node = node_of("ravel", x)
+    node = stored_node("ravel", x)
     return viewed(x if is_contiguous(x) else None, node, Reshape((math.prod(node.shape),)))
 
 
 def flatten(x: Any, /, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """x with the axes from `start_dim` to `end_dim` merged into one. By default it is NumPy's copy of all."""
-    node = node_of("flatten", x)
+    node = stored_node("flatten", x)
     if (start_dim, end_dim) == (0, -1):
         return copied(x if is_contiguous(x) else None, node, Kind.FLATTENED, Reshape((math.prod(node.shape),)))
     shape = node.shape or (1,)
@@ -89,7 +89,7 @@ def flatten(x: Any, /, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 def unflatten(x: Any, /, dim: int, sizes: Any) -> Tensor:
     """x with axis `dim` split into `sizes`, of which one may be -1."""
-    node = node_of("unflatten", x)
+    node = stored_node("unflatten", x)
     axis = normalize_axis("unflatten", dim, node.ndim)
     parts = _resolved("unflatten", sizes, node.shape[axis : axis + 1])
     if math.prod(parts) != node.shape[axis]:
@@ -103,7 +103,7 @@ def unflatten(x: Any, /, dim: int, sizes: Any) -> Tensor:
 @accepts_dim
 def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
     """x with a new axis of size 1 at each of the positions `axis` of the result."""
-    node = node_of("expand_dims", x)
+    node = stored_node("expand_dims", x)
     added = axis if isinstance(axis, tuple | list) else (axis,)
     shape = list(node.shape)
     for position in sorted(normalize_axes("expand_dims", added, node.ndim + len(added))):
@@ -114,7 +114,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
 @accepts_dim
 def squeeze(x: Any, /, axis: Any = None) -> Tensor:
     """x without the given axes, which must have size 1, or else without all axes of size 1."""
-    node = node_of("squeeze", x)
+    node = stored_node("squeeze", x)
     axes = normalize_axes("squeeze", axis, node.ndim)
     shape = node.shape if context.sizes is None else exposed(node.shape)  # Which asks whether a size is 1 now.
     unit = tuple(position for position in axes if shape[position] == 1)
@@ -124,7 +124,7 @@ def squeeze(x: Any, /, axis: Any = None) -> Tensor:
 
 
 def _permuted(function: str, x: Any, axes: Any) -> Tensor:
-    node = node_of(function, x)
+    node = stored_node(function, x)
     order = tuple(range(node.ndim))[::-1] if axes is None else normalize_axes(function, axes, node.ndim)
     if len(order) != node.ndim:
         raise ValueError(f"{function}: axes {axes} must name each of the {node.ndim} axes of shape {node.shape} once")
@@ -147,7 +147,7 @@ def transpose(x: Any, /, axes: Any = None, *surplus: Any) -> Tensor:
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     """x with two axes exchanged."""
-    node = node_of("swapaxes", x)
+    node = stored_node("swapaxes", x)
     first, second = normalize_axis("swapaxes", axis1, node.ndim), normalize_axis("swapaxes", axis2, node.ndim)
     order = list(range(node.ndim))
     order[first], order[second] = second, first
@@ -156,7 +156,7 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
 
 def matrix_transpose(x: Any, /) -> Tensor:
     """x with its last two axes exchanged."""
-    node = node_of("matrix_transpose", x)
+    node = stored_node("matrix_transpose", x)
     if node.ndim < 2:
         raise ValueError(f"matrix_transpose: got shape {node.shape}; it needs a matrix, or a stack of them")
     return viewed(x, node, Transpose((*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)))
@@ -164,7 +164,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
 
 def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
     """x with the axes `source` at the positions `destination`, and the others in their order."""
-    node = node_of("moveaxis", x)
+    node = stored_node("moveaxis", x)
     sources, destinations = (normalize_axes("moveaxis", axes, node.ndim) for axes in (source, destination))
     if len(sources) != len(destinations):
         raise ValueError(f"moveaxis: got source {source} and destination {destination}; give as many of each")
@@ -177,13 +177,13 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
 @accepts_dim
 def flip(x: Any, /, axis: Any = None) -> Tensor:
     """x in reverse order along the given axes, or else all."""
-    node = node_of("flip", x)
+    node = stored_node("flip", x)
     return viewed(x, node, Slice(movement.flipped(node.shape, normalize_axes("flip", axis, node.ndim)), node.shape))
 
 
 def broadcast_to(x: Any, /, shape: Any) -> Tensor:
     """x repeated along new leading axes and along those of size 1."""
-    node = node_of("broadcast_to", x)
+    node = stored_node("broadcast_to", x)
     return viewed(x, node, Broadcast(as_shape("broadcast_to", shape)))
 
 
@@ -194,7 +194,7 @@ def broadcast_shapes(*sizes: Any) -> Shape:
 
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
     """The tensors, each broadcast to their common shape."""
-    nodes = [node_of("broadcast_arrays", array) for array in arrays]
+    nodes = [stored_node("broadcast_arrays", array) for array in arrays]
     shape = shapes.broadcast_shapes("broadcast_arrays", *[node.shape for node in nodes])
     return [viewed(array, node, Broadcast(shape)) for array, node in zip(arrays, nodes)]
 
@@ -206,13 +206,13 @@ def with_rank(node: Node, rank: int) -> Node:
 
 def atleast_1d(x: Any, /) -> Tensor:
     """x, with a scalar made a vector."""
-    node = node_of("atleast_1d", x)
+    node = stored_node("atleast_1d", x)
     return viewed(x, node, Reshape(with_rank(node, 1).shape))
 
 
 def atleast_2d(x: Any, /) -> Tensor:
     """x, with a scalar or vector made a matrix of one row."""
-    node = node_of("atleast_2d", x)
+    node = stored_node("atleast_2d", x)
     return viewed(x, node, Reshape(with_rank(node, 2).shape))
 
 
@@ -234,5 +234,5 @@ def _diagonal_lens(function: str, node: Node, offset: int, first: int, second: i
 
 def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """A diagonal of two axes, which becomes the last axis."""
-    node = node_of("diagonal", x)
+    node = stored_node("diagonal", x)
     return viewed(x, node, *_diagonal_lens("diagonal", node, offset, axis1, axis2))

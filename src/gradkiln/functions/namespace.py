@@ -4,7 +4,22 @@
 
 from math import e, inf, nan, pi
 
-from gradkiln.core.dtypes import bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from gradkiln.core.dtypes import (
+    bool_,
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from gradkiln.functions.creation import *
 from gradkiln.functions.cumulative import *
 from gradkiln.functions.dtypes import *
@@ -41,6 +56,7 @@ arctan2 = atan2
 arctanh = atanh
 around = round
 concatenate = concat
+conjugate = conj
 degrees = rad2deg
 fix = trunc
 invert = bitwise_invert

@@ -15,6 +15,7 @@ from gradkiln.functions.reductions import accumulator
 from gradkiln.primitives.arrays.contraction import contract
 from gradkiln.primitives.arrays.movement import move_axis
 from gradkiln.primitives.arrays.reductions import reduce_sum
+from gradkiln.primitives.complexes.parts import conjugate
 from gradkiln.tensors.arguments import accepts_dim
 from gradkiln.tensors.operands import promoted
 from gradkiln.tensors.tensor import Tensor, wrap
@@ -88,7 +89,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     )
     if left.shape[-1] != right.shape[-1]:
         raise ValueError(f"vecdot: axis {axis} has sizes {left.shape[-1]} and {right.shape[-1]}; they must be equal")
-    return wrap(_batched("vecdot", left, right, "k", "k", ""))
+    return wrap(_batched("vecdot", conjugate(left), right, "k", "k", ""))
 
 
 def _summed(function: str, left: Node, right: Node, left_axes: Any, right_axes: Any) -> Tensor:
@@ -126,9 +127,9 @@ def inner(a: Any, b: Any, /) -> Tensor:
 
 
 def vdot(a: Any, b: Any, /) -> Tensor:
-    """The dot product of the flattened operands."""
+    """The dot product of the flattened operands, the first conjugated."""
     left, right = map(flat, promoted("vdot", a, b))
-    return _summed("vdot", left, right, 0, 0)
+    return _summed("vdot", conjugate(left), right, 0, 0)
 
 
 def outer(a: Any, b: Any, /) -> Tensor:

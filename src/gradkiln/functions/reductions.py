@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln.core import dtypes
-from gradkiln.core.basics import broadcast_to, cast, full, reshape, where
+from gradkiln.core.basics import broadcast_to, cast, full, require_real, reshape, where
 from gradkiln.core.dim import Dim
-from gradkiln.core.dtypes import is_bool, is_float, is_unsigned
+from gradkiln.core.dtypes import is_bool, is_complex, is_differentiable, is_float, is_unsigned
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import kept_shape, normalize_axes, normalize_axis, without
 from gradkiln.functions import stable
@@ -18,11 +18,12 @@ from gradkiln.functions.elementwise import isclose, truth
 from gradkiln.primitives.arrays.cumulative import running_product
 from gradkiln.primitives.arrays.movement import concatenate, move_axis, size_value, slice_axis, transpose
 from gradkiln.primitives.arrays.reductions import Axes, reduce_max, reduce_min, reduce_sum, restore_axes
+from gradkiln.primitives.complexes.parts import squared_magnitude
 from gradkiln.primitives.elementwise.arithmetic import maximum
 from gradkiln.primitives.elementwise.kinks import kink
 from gradkiln.primitives.elementwise.logic import equal, isnan, not_equal
 from gradkiln.tensors.arguments import accepts_dim, derived, pair_in_pytorch
-from gradkiln.tensors.operands import floating, node_of, promoted
+from gradkiln.tensors.operands import inexact, node_of, promoted
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 __all__ = [
@@ -56,13 +57,21 @@ def accumulator(function: str, x: Any, dtype: Any) -> Node:
     node = node_of(function, x)
     if dtype is not None:
         return cast(node, dtypes.as_dtype(function, dtype))
-    return node if is_float(node.dtype) else cast(node, dtypes.uint64 if is_unsigned(node.dtype) else dtypes.int64)
+    return (
+        node
+        if is_differentiable(node.dtype)
+        else cast(node, dtypes.uint64 if is_unsigned(node.dtype) else dtypes.int64)
+    )
 
 
 def _real(function: str, x: Any, dtype: Any) -> Node:
+    return require_real(function, _inexact(function, x, dtype))
+
+
+def _inexact(function: str, x: Any, dtype: Any) -> Node:
     if dtype is None:
-        return floating(node_of(function, x))
-    if not is_float(dtype := dtypes.as_dtype(function, dtype)):
+        return inexact(node_of(function, x))
+    if not is_differentiable(dtype := dtypes.as_dtype(function, dtype)):
         raise TypeError(f"{function}: got dtype={dtype}; compute in a float type, and convert the result with astype")
     return node_of(function, x, dtype)
 
@@ -116,7 +125,7 @@ def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 @accepts_dims
 def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. That of no elements is NaN."""
-    return reduced("mean", _real("mean", x, dtype), axis, keepdims, mean_over)
+    return reduced("mean", _inexact("mean", x, dtype), axis, keepdims, mean_over)
 
 
 def _extreme(name: str, rule: Reduction, summary: str) -> Callable[..., Tensor]:
@@ -155,12 +164,12 @@ def _spread(name: str, finish: Callable[[Node], Node], summary: str) -> Callable
 
         def rule(node: Node, axes: Axes) -> Node:
             deviations = node - restore_axes(mean_over(node, axes), node, axes)
-            if finish is stable.flat_sqrt:
+            if finish is stable.flat_sqrt and not is_complex(node.dtype):
                 deviations = kink(deviations, axes)
             freedom = maximum(size_value(_count(node, axes), dtypes.float64) - (correction or ddof), 0)
-            return finish(reduce_sum(deviations * deviations, axes) / cast(freedom, node.dtype))
+            return finish(reduce_sum(squared_magnitude(deviations), axes) / cast(freedom, dtypes.part_of(node.dtype)))
 
-        return reduced(name, _real(name, x, dtype), axis, keepdims, rule)
+        return reduced(name, _inexact(name, x, dtype), axis, keepdims, rule)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{summary}, dividing by the number of elements less `correction` (NumPy's `ddof`)."
@@ -230,14 +239,14 @@ def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         present = equal(node, node)
         return reduce_sum(where(present, node, 0), axes) / reduce_sum(cast(present, node.dtype), axes)
 
-    return reduced("nanmean", _real("nanmean", x, None), axis, keepdims, rule)
+    return reduced("nanmean", _inexact("nanmean", x, None), axis, keepdims, rule)
 
 
 def average(x: Any, /, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     """The mean under `weights`, which have the shape of x or lie along the one `axis`."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    values, shares = promoted("average", x, weights, floats=True)
+    values, shares = promoted("average", x, weights, floats=True, or_complex=True)
     if shares.shape != values.shape:
         axes = normalize_axes("average", axis, values.ndim)
         if len(axes) != 1 or shares.shape != (values.shape[axes[0]],):
@@ -291,7 +300,7 @@ def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
 @accepts_dim
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     """The integral of the samples `y` along `axis` by the trapezoid rule, at the points `x` or spaced by `dx`."""
-    heights = _real("trapezoid", y, None)
+    heights = _inexact("trapezoid", y, None)
     axis = normalize_axis("trapezoid", axis, heights.ndim)
     if x is not None:
         points = node_of("trapezoid", x)

@@ -11,7 +11,7 @@ from gradkiln.core import derivatives
 from gradkiln.core.basics import broadcast_to, or_zeros, where
 from gradkiln.core.context import context
 from gradkiln.core.dim import Dim
-from gradkiln.core.dtypes import as_dtype, bool_, is_float
+from gradkiln.core.dtypes import as_stored_dtype, bool_, is_float
 from gradkiln.core.node import IDENTITY, Node, apply_symbolic, describe_type, scalar
 from gradkiln.core.shapes import as_shape
 from gradkiln.graph import marks
@@ -19,7 +19,7 @@ from gradkiln.graph.graph import Graph, Label
 from gradkiln.graph.sizes import check_kind, named_size
 from gradkiln.nn.module import Module
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import Parameter, eagerly, node_of, promoted
+from gradkiln.tensors.operands import Parameter, eagerly, node_of, promoted, stored_node
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 
@@ -50,7 +50,7 @@ def placeholder(name: str, shape: Any = (), dtype: Any = float) -> Tensor:
             named_size("placeholder", size, f"size{axis}" if axis else "batch")
             for axis, size in enumerate(shape if isinstance(shape, tuple | list) else [shape])
         ]
-        node = marks.feed(name, as_shape("placeholder", sizes), as_dtype("placeholder", dtype))
+        node = marks.feed(name, as_shape("placeholder", sizes), as_stored_dtype("placeholder", dtype))
         graph.set_name("placeholder", name, node)
         tensor = wrap(node)
         graph.leaves[node], graph.declared[tensor] = None, node
@@ -58,7 +58,7 @@ def placeholder(name: str, shape: Any = (), dtype: Any = float) -> Tensor:
 
 
 def _fixed_value(function: str, graph: Graph, value: Any, dtype: Any) -> Node:
-    node = node_of(function, value, None if dtype is None else as_dtype(function, dtype))
+    node = stored_node(function, value, None if dtype is None else as_stored_dtype(function, dtype))
     return graph.settle(function, node, "give fixed or random numbers")
 
 

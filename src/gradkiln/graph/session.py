@@ -17,7 +17,7 @@ from gradkiln.graph.plan import Plan
 from gradkiln.graph.sizes import fed_array
 from gradkiln.staging.function import Compiled, jit
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import eagerly, node_of
+from gradkiln.tensors.operands import eagerly, stored_node
 from gradkiln.tensors.tensor import Tensor, read, read_in, wrap
 from gradkiln.tensors.writing import assign
 
@@ -124,7 +124,7 @@ class Session:
             raise ValueError("Session.run: a placeholder is fed twice, by name and as a tensor; keep one")
         variables = self._meet(graph)
         switches: dict[Tensor, int] = {}
-        nodes = [node_of("Session.run", output) if isinstance(output, Dim) else output for output in outputs]
+        nodes = [stored_node("Session.run", output) if isinstance(output, Dim) else output for output in outputs]
         plan = Plan(
             "Session.run",
             graph,
@@ -134,7 +134,7 @@ class Session:
         )
 
         def run(*feeds: Any) -> list[Tensor]:
-            values = {node: node_of("Session.run", feed) for node, feed in zip(fed, feeds)}
+            values = {node: stored_node("Session.run", feed) for node, feed in zip(fed, feeds)}
             return list(map(wrap, plan.replay(values, variables.__getitem__)))
 
         run.__name__ = "Session.run"  # For warnings.

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import can_hold
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.tensors.operands import node_of
 from gradkiln.tensors.tensor import Tensor, refuse_lost_derivative, unshared, wrap
@@ -24,8 +22,6 @@ def _node(name: str, value: Any) -> Node:
     if not isinstance(value, Tensor) and hasattr(value, "detach"):  # A PyTorch tensor, perhaps on a tape or a GPU.
         value = value.detach().cpu()
         value = (value.double() if value.is_floating_point() else value).numpy()
-    if isinstance(value, np.ndarray) and value.dtype == np.float16:
-        value = value.astype(np.float32)
     function = f"load_state_dict: {name!r}"
     node = unshared(value, node_of(function, value))
     refuse_lost_derivative(function, wrap(node), "nn.functional_call to give a module other weights")
@@ -46,7 +42,7 @@ def load_state(owner: str, own: Mapping[str, Tensor], given: Mapping[str, Any], 
     for name, node in nodes.items():
         if node.shape != own[name].shape:
             problems.append(f"{name!r} has shape {node.shape}, but the model's has {own[name].shape}")
-        elif is_float(node.dtype) and not is_float(own[name].dtype):
+        elif not can_hold(own[name].dtype, node.dtype):
             problems.append(f"{name!r} has type {node.dtype}, but the model's has {own[name].dtype}")
     if problems:
         raise RuntimeError(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gradkiln.core import dtypes
 from gradkiln.core.basics import cast, transfer
 from gradkiln.core.context import context
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import is_float, is_half
 from gradkiln.core.node import stop_gradient
 from gradkiln.functions.interchange import type_and_device
 from gradkiln.functions.methods.advice import explain_missing
@@ -21,7 +21,7 @@ from gradkiln.nn.summary import summarize
 from gradkiln.tensors import tree
 from gradkiln.tensors.autograd import clear_gradients
 from gradkiln.tensors.cell import at_one_step
-from gradkiln.tensors.operands import Parameter, node_of
+from gradkiln.tensors.operands import Parameter, stored_node
 from gradkiln.tensors.scope import attributes
 from gradkiln.tensors.stateful import Stateful, copied_attribute
 from gradkiln.tensors.tensor import Tensor, read, refuse_lost_derivative, snapshot, view_on, wrap
@@ -243,7 +243,7 @@ class Module(Stateful):
         tensors = OrderedDict((prefix + name, value) for name, _, value in entries if value is not None)
         if keep_vars:
             return tensors
-        nodes = at_one_step(tensors.values(), lambda: [node_of("state_dict", value) for value in tensors.values()])
+        nodes = at_one_step(tensors.values(), lambda: [stored_node("state_dict", value) for value in tensors.values()])
         return OrderedDict((name, snapshot(tensors[name], stop_gradient(node))) for name, node in zip(tensors, nodes))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
@@ -284,7 +284,7 @@ class Module(Stateful):
     def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> Self:
         """Move parameters, gradients and buffers to `device`, and floats to `dtype`. They stay the same objects."""
         dtype, device = type_and_device(targets, dtype, device)
-        dtype = None if dtype is None else float_type("to", dtype)
+        dtype = dtype if dtype is None or is_half(dtype) else float_type("to", dtype)
         for tensor in [*self.parameters(), *self.buffers()]:
             wanted = dtype if dtype is not None and is_float(tensor.dtype) else tensor.dtype
             place = device if context.scope is None and device != tensor.device else None
@@ -303,6 +303,13 @@ class Module(Stateful):
 
     def double(self) -> Self:
         return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        """Store the weights in float16. The module still computes, and gives its results, in float32."""
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16())
 
     def cpu(self) -> Self:
         return self.to("cpu")

@@ -123,7 +123,7 @@ class SGD(Optimizer):
         return zero_state(parameter, "momentum_buffer") if group["momentum"] else {}
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
-        is_plain = not (group["momentum"] or group["weight_decay"]) and group.cycled_momentum is None
+        is_plain = group.cycled_momentum is None and not (group["momentum"] or group["weight_decay"])
         if is_plain and (rows := rows_of(gradient)) is not None and _are_few(rows):
             indices, slopes = summed(rows, group)
             add_to_rows(parameter, indices, lambda _: -(slopes * as_node(number_in(group.rate), slopes.dtype)))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from gradkiln.core.basics import zeros
+from gradkiln.core.basics import cast, zeros
 from gradkiln.core.context import context
+from gradkiln.core.dtypes import float32, float64, is_complex, is_half
 from gradkiln.core.node import Node, stop_gradient
 from gradkiln.optim.groups import ENGINE_SETTINGS, ParamGroup, checked_setting, listed_parameters
+from gradkiln.primitives.complexes.parts import from_pairs, to_pairs
 from gradkiln.tensors.alarms import WatchedDict, WatchedList
 from gradkiln.tensors.autograd import clear_gradients, enable_grad, no_grad
 from gradkiln.tensors.cell import at_one_step
@@ -74,8 +76,34 @@ class Optimizer(Stateful):
                 for parameter in group["params"]:
                     gradient = parameter.grad
                     if gradient is not None:
-                        self.update(parameter, gradient, self.state[parameter], group)
+                        is_plain = gradient.dtype in (float32, float64)
+                        update = self.update if is_plain else self._update_in_real_floats
+                        update(parameter, gradient, self.state[parameter], group)
         return loss
+
+    def _update_in_real_floats(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
+        """A complex number is updated as two real ones, as in PyTorch, and a half float as float32."""
+        dtype = parameter.dtype
+
+        def is_like(value: Any) -> bool:
+            return isinstance(value, Tensor) and value.dtype == dtype
+
+        def converted(tensor: Tensor) -> Tensor:
+            return wrap(to_pairs(read(tensor)) if is_complex(dtype) else cast(read(tensor), float32))
+
+        own, value = (
+            {name: converted(entry) if is_like(entry) else entry for name, entry in state.items()},
+            converted(parameter),
+        )
+        self.update(value, converted(gradient), own, group)
+        for name, entry in own.items():
+            if name not in state:
+                state[name] = entry
+        for tensor, new in [
+            (parameter, value),
+            *[(entry, own[name]) for name, entry in state.items() if is_like(entry)],
+        ]:
+            assign(tensor, from_pairs(read(new)) if is_complex(dtype) else cast(read(new), dtype))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients: set them to None, or else to zeros."""
@@ -203,4 +231,5 @@ def _take_over(state: State, loaded: State) -> None:
 def zero_state(parameter: Tensor, *moments: str) -> State:
     """A step count and the named moments, all zero."""
     described: Node | Tensor = parameter._node or parameter  # It may belong to a trace that has been stepped out of.
-    return {"step": Scalar(0.0), **{name: wrap(zeros(described.shape, described.dtype)) for name in moments}}
+    dtype = float32 if is_half(described.dtype) else described.dtype
+    return {"step": Scalar(0.0), **{name: wrap(zeros(described.shape, dtype)) for name in moments}}

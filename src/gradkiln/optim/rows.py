@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from gradkiln.core.basics import cast, zeros
+from gradkiln.core.devices import CPU, moved
 from gradkiln.core.dtypes import int64, uint64
-from gradkiln.core.node import Node
+from gradkiln.core.node import Node, constant
 from gradkiln.functions.indexing import setitem
 from gradkiln.optim.groups import ParamGroup
 from gradkiln.optim.numbers import as_node, number_in, raised, square_root
@@ -31,6 +34,9 @@ def summed(rows: Rows, group: ParamGroup) -> tuple[Node, Node]:
     is_new = not_equal(indices, gather(indices, [maximum(iota(order.shape[0]) - 1, 0)]))
     runs = [cast(running_sum(cast(is_new, uint64)), int64)]
     slopes = gather(scatter(zeros(*rows.values.type), runs, gather(rows.values, [order]), accumulate=True), runs)
+    if is_new.value is not None:  # NumPy writes in place only to distinct rows.
+        firsts = [constant(np.flatnonzero(np.append(True, moved(is_new.value, CPU)[1:])))]
+        indices, slopes = gather(indices, firsts), gather(slopes, firsts)
     return indices, -slopes if group["maximize"] else slopes
 
 

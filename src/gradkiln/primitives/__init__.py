@@ -8,6 +8,7 @@ from gradkiln.primitives.arrays import (
     contraction,
     cumulative,
     indexing,
+    moments,
     movement,
     ordering,
     reductions,
@@ -15,6 +16,7 @@ from gradkiln.primitives.arrays import (
     windows,
 )
 from gradkiln.primitives.attention import whole
+from gradkiln.primitives.complexes import factors, fourier, parts
 from gradkiln.primitives.control import branches, calls, custom, host, loops
 from gradkiln.primitives.elementwise import arithmetic, logic, special, transcendental
 from gradkiln.primitives.linalg import (

@@ -10,12 +10,20 @@ import numpy as np
 from gradkiln.core.basics import or_zeros, reshape
 from gradkiln.core.batching import with_batch
 from gradkiln.core.context import pristine
-from gradkiln.core.dtypes import DType, family, is_float
+from gradkiln.core.dtypes import DType, family, is_differentiable
 from gradkiln.core.node import Node, Type, apply, apply_many, constant, elementwise
 from gradkiln.core.primitive import ALL_OPERANDS, PRIMITIVES, Primitive, Rule
 from gradkiln.core.shapes import broadcast_shapes
 
-_KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "floating-point"}
+_KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "floating-point", "c": "complex"}
+ON_COMPLEX = frozenset(
+    [
+        *["add", "subtract", "negative", "multiply", "divide", "pow", "sqrt", "equal", "not_equal", "where", "cast"],
+        *["exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan"],
+        *["sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "real", "imag"],
+    ]
+)
+"""These take complex operands too. Their partials hold as they are, since a cotangent is not conjugated."""
 
 
 class Elementwise(Primitive):
@@ -50,7 +58,7 @@ def define_elementwise(
 ) -> Elementwise:
     """Define an operation on operands of one type. A plain string as `code` is for floats alone."""
     expressions = {"f": code} if isinstance(code, str) else code
-    kinds = "".join(expressions)
+    kinds = "".join(expressions) + "c" * (name in ON_COMPLEX)
 
     def infer(*inputs: Node, **params: Any) -> Type:
         dtype = inputs[-1].dtype
@@ -74,7 +82,7 @@ def define_elementwise(
 def linear_jvp(node: Node, tangents: Sequence[Node | None]) -> Node:
     """The forward rule of a primitive that is linear in its float operands together."""
     operands = tuple(
-        or_zeros(tangent, *operand.type) if is_float(operand.dtype) else operand
+        or_zeros(tangent, *operand.type) if is_differentiable(operand.dtype) else operand
         for operand, tangent in zip(node.inputs, tangents)
     )
     return apply(node.primitive, operands, node.params)

@@ -18,6 +18,7 @@ from gradkiln.staging.guests import bridge
 from gradkiln.staging.python.places import is_built_in
 from gradkiln.tensors import tree
 from gradkiln.tensors.operands import Parameter, Scalar, array_from
+from gradkiln.tensors.rows import RowGradient
 from gradkiln.tensors.stateful import Stateful
 from gradkiln.tensors.tensor import Tensor, own_grad, read
 
@@ -173,7 +174,7 @@ def is_run_time_number(value: Any) -> bool:
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
     """Those that a user has put on it."""
-    return {name: value for name, value in vars(tensor).items() if not hasattr(Tensor, name)}
+    return {name: value for name, value in vars(tensor).items() if not hasattr(RowGradient, name)}
 
 
 def _kind_of(leaf: Any) -> Kind:

@@ -115,6 +115,8 @@ class Attached:
         'The largest element, or NaN if there is one. Ties share the derivative.'
     def amin(self, /, axis: Any = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
         'The smallest element, or NaN if there is one. Ties share the derivative.'
+    def angle(self, /, deg: builtins.bool = False) -> Tensor:
+        'The angle of a complex number from the positive real axis, in radians or with `deg` in degrees.'
     def any(self, /, axis: Any = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
         'Whether some element is not zero.'
     def argmax(self, /, axis: builtins.int | None = None, *, keepdims: builtins.bool = False, dim: Any = ..., dims: Any = ..., keepdim: Any = ...) -> Tensor:
@@ -142,6 +144,8 @@ class Attached:
         "Add this tensor's derivative to `.grad` of every tensor behind it that requires one."
     def bernoulli_(self, p: Any = ..., *, generator: Any = None) -> Self:
         'Fill with 1 at probability `p`, and otherwise 0.'
+    def bfloat16(self) -> Tensor:
+        'The tensor as bfloat16.'
     def bmm(self, x2: Any, /) -> Tensor:
         'x1 @ x2. Leading axes broadcast, and a vector counts as a row on the left and a column on the right.'
     def bool(self) -> Tensor:
@@ -175,7 +179,7 @@ class Attached:
     def clone(self, /) -> Tensor:
         'A tensor with the same value and derivative that can be written to on its own.'
     def conj(self, /) -> Tensor:
-        'A view of x, as all tensors are real.'
+        'The complex conjugate. That of a real tensor is a view of it.'
     def contiguous(self) -> Tensor:
         'The tensor itself, or a copy if it is a view with gaps or in another order. No operation needs this.'
     def copy(self, /) -> Tensor:
@@ -259,9 +263,11 @@ class Attached:
         'x1 >= x2.'
     def gt(self, x2: Any, /) -> Tensor:
         'x1 > x2.'
+    def half(self) -> Tensor:
+        'The tensor as float16.'
     @property
     def imag(self) -> Tensor:
-        'Zeros, as all tensors are real.'
+        'The imaginary part, as a view. That of a real tensor is new zeros.'
     def index_select(self, dim: builtins.int, index: Any) -> Tensor:
         'The slices along `dim` at a vector of positions.'
     def int(self) -> Tensor:
@@ -396,7 +402,7 @@ class Attached:
         'x as a vector.'
     @property
     def real(self) -> Tensor:
-        'A view of x, as all tensors are real.'
+        'The real part, as a view.'
     def reciprocal(self, /) -> Tensor:
         '1 / x. Integers become the default float type.'
     def reciprocal_(self, /) -> Self:
@@ -440,7 +446,7 @@ class Attached:
     def sigmoid_(self, /) -> Self:
         '`sigmoid`, in place.'
     def sign(self, /) -> Tensor:
-        '-1, 0 or 1, and NaN for NaN.'
+        '-1, 0 or 1, and NaN for NaN. For a complex number it is x / abs(x).'
     def sign_(self, /) -> Self:
         '`sign`, in place.'
     def sin(self, /) -> Tensor:

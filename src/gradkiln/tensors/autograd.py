@@ -8,8 +8,10 @@ from typing import Any, Self, overload
 from gradkiln.core.basics import full, or_zeros
 from gradkiln.core.context import AUTOGRAD, context, setting
 from gradkiln.core.derivatives import pull_back
+from gradkiln.core.dtypes import is_complex
 from gradkiln.core.node import PLACEHOLDER, RELEASED, Node, stop_gradient
 from gradkiln.core.traversal import ordered
+from gradkiln.primitives.complexes.parts import conjugate
 from gradkiln.tensors.modes import Function, Mode
 from gradkiln.tensors.operands import node_of
 from gradkiln.tensors.rows import Rows, lookups, row_gradient, rows_of
@@ -94,6 +96,10 @@ def backward(
         )
     if gradient is None and any(size != 1 for size in root.shape):
         raise RuntimeError(f"backward: got a tensor of shape {root.shape}; reduce it to one number, or pass gradient=")
+    if gradient is None and is_complex(root.dtype):
+        raise RuntimeError(
+            f"backward: got {root.dtype}; make a real loss of it, as with abs or .real, or pass gradient="
+        )
     seed = full(root.shape, 1, root.dtype) if gradient is None else node_of("backward", gradient, root.dtype)
     if seed.shape != root.shape:
         raise ValueError(f"backward: gradient has shape {seed.shape}, but it must have the tensor's, {root.shape}")
@@ -110,7 +116,9 @@ def backward(
     tables = {} if create_graph else lookups(nodes)
     sources = [own for node in owned for own in tables.get(node, [node])]
     with setting(recording=(2 << context.depth) - 1 if create_graph else 0, detaching=False):
-        found = dict(zip(sources, pull_back(nodes, set(nodes).difference(tables), [root], [seed], sources)))
+        found = dict(zip(sources, pull_back(nodes, set(nodes).difference(tables), [root], [conjugate(seed)], sources)))
+        # PyTorch's gradient is the direction of steepest ascent, which is the conjugate of the cotangent.
+        found = {node: own and conjugate(own) for node, own in found.items()}
         for node in owned:
             owner = None if node.owner is None else node.owner()
             if owner is None or not owner.requires_grad or (owner.shape, owner.dtype) != node.type:

@@ -11,6 +11,7 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape, inverse_permutation
 from gradkiln.primitives.arrays.indexing import gather, scatter
 from gradkiln.primitives.arrays.movement import Piece, Place, assemble, take_slice, transpose
+from gradkiln.primitives.complexes.parts import imag, join, real
 
 Strides = tuple[Any, ...]
 Layout = tuple[Shape, Strides]
@@ -150,7 +151,23 @@ class Broadcast:
         return self.shape, (*[0] * (len(self.shape) - len(shape)), *own)
 
 
-Lens = tuple[Slice | Reshape | Transpose | Diagonal | Gather | Broadcast, ...]
+@dataclass(slots=True)
+class Part:
+    """Of complex numbers."""
+
+    is_imaginary: bool
+
+    def get(self, x: Node) -> Node:
+        return imag(x) if self.is_imaginary else real(x)
+
+    def put(self, x: Node, part: Node) -> Node:
+        return join(real(x), part) if self.is_imaginary else join(part, imag(x))
+
+    def layout(self, shape: Shape, strides: Strides) -> Layout:
+        return shape, tuple(2 * stride for stride in strides)
+
+
+Lens = tuple[Slice | Reshape | Transpose | Diagonal | Gather | Broadcast | Part, ...]
 
 
 def get(lens: Lens, x: Node) -> Node:

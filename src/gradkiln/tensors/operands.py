@@ -8,10 +8,21 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core import dtypes
-from gradkiln.core.basics import cast, reshape
+from gradkiln.core.basics import cast, require_real, reshape
 from gradkiln.core.context import context, pristine
 from gradkiln.core.dim import Dim
-from gradkiln.core.dtypes import DType, as_dtype, default_float, is_bool, is_float, is_numeric
+from gradkiln.core.dtypes import (
+    DType,
+    as_stored_dtype,
+    complex_of,
+    default_float,
+    is_bool,
+    is_complex,
+    is_differentiable,
+    is_float,
+    is_half,
+    is_numeric,
+)
 from gradkiln.core.memory import allocate
 from gradkiln.core.node import Node, RunTimeValue, constant, quietly, scalar, stop_gradient
 from gradkiln.core.shapes import MAXIMUM_RANK
@@ -25,7 +36,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         self._scope = context.scope
-        node = node_of("Parameter", data)
+        node = stored_node("Parameter", data)
         refuse_lost_derivative("Parameter", wrap(node), "nn.functional_call to give a module other weights")
         self._node = stop_gradient(unshared(data, node))
         self.requires_grad_(requires_grad)
@@ -73,8 +84,9 @@ for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
 
 _WORTH_ALIGNING = 1 << 13
 """From this many bytes, a copy starts on a cache line. Compiled code reads it where it lies."""
-_PLAIN = {float, int, bool}
-_WEAK = (float, int, Scalar, Dim)
+_DOUBLES = (dtypes.float64, dtypes.complex128)
+_PLAIN = {float, int, bool, complex}
+_WEAK = (float, int, Scalar, Dim, complex)
 
 
 def is_weak(value: Any) -> bool:
@@ -83,6 +95,8 @@ def is_weak(value: Any) -> bool:
 
 
 def _weak_dtype(value: Any) -> DType:
+    if isinstance(value, complex):
+        return complex_of(default_float())
     return dtypes.bool_ if type(value) is bool else dtypes.int64 if isinstance(value, int | Dim) else default_float()
 
 
@@ -100,6 +114,8 @@ def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarr
     """A private copy of `data`. Arrays keep their type, while Python floats take the default one."""
     if hasattr(data, "mask") and np.ma.is_masked(data):
         raise TypeError(f"{function}: a tensor has no mask; leave the masked elements out, or pass array.filled(value)")
+    if dtype is not None and hasattr(data, "dtype") and getattr(data.dtype, "kind", "") == "c":
+        return cast(constant(array_from(function, data)), dtype).value  # NumPy would drop the imaginary part.
     try:
         convert: Any = np.array if dtype is not None or not hasattr(data, "__dlpack__") else _copy
         array = quietly().run(convert, data, dtype)
@@ -109,16 +125,17 @@ def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarr
         raise TypeError(f"{function}: got {type(data).__name__} {data!r:.60}; pass a tensor, a NumPy array or numbers")
     if array.ndim > MAXIMUM_RANK:
         raise ValueError(f"{function}: got {array.ndim} axes; the limit is {MAXIMUM_RANK}")
-    if dtype is None and array.dtype == dtypes.float64 and not _holds_float64(data):
-        return quietly().run(array.astype, default_float(), copy=False)
-    return array if array.dtype in dtypes.SUPPORTED else array.astype(as_dtype(function, array.dtype))
+    if dtype is None and array.dtype in _DOUBLES and not _holds_float64(data):
+        default = complex_of(default_float()) if is_complex(array.dtype) else default_float()
+        return quietly().run(array.astype, default, copy=False)
+    return array if array.dtype in dtypes.SUPPORTED else array.astype(as_stored_dtype(function, array.dtype))
 
 
 def _holds_float64(data: Any) -> bool:
     """Whether `data`, of which NumPy makes float64, has that type from anything but Python's own numbers."""
     if not isinstance(data, list | tuple):
         return type(data) not in _PLAIN
-    return any(np.asarray(leaf).dtype == dtypes.float64 for leaf in _typed_leaves(data))
+    return any(np.asarray(leaf).dtype in _DOUBLES for leaf in _typed_leaves(data))
 
 
 def _copy(data: Any, dtype: None) -> np.ndarray:
@@ -146,7 +163,18 @@ def adopted(data: Any) -> Tensor | None:
 
 
 def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:
-    """The node for anything that may stand for a tensor, converted to `dtype` if one is given."""
+    """The node for anything that may stand for a tensor, converted to `dtype` if one is given.
+
+    Otherwise a half float is read as float32, so that no arithmetic is done in it.
+    """
+    if dtype is not None:
+        return stored_node(function, data, dtype)
+    node = read(data) if type(data) is Tensor else stored_node(function, data)
+    return cast(node, dtypes.float32) if node.dtype.itemsize == 2 and is_half(node.dtype) else node
+
+
+def stored_node(function: str, data: Any, dtype: DType | None = None) -> Node:
+    """`node_of` for a function that only moves elements, and so keeps any type."""
     if isinstance(data, Tensor):
         if dtype is None:
             return cast(read(data), default_float()) if type(data) is Scalar else read(data)
@@ -156,7 +184,7 @@ def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:
     if isinstance(data, Dim):
         return _size_node(function, data, dtype or dtypes.int64)
     if (own := adopted(data)) is not None:
-        return node_of(function, own, dtype)
+        return stored_node(function, own, dtype)
     if isinstance(data, list | tuple) and any(
         isinstance(leaf, Tensor | Dim | RunTimeValue) or adopted(leaf) is not None for leaf in _typed_leaves(data)
     ):
@@ -173,30 +201,43 @@ def node_of(function: str, data: Any, dtype: DType | None = None) -> Node:
 
 def as_tensor(function: str, data: Any) -> Tensor:
     """`data` itself if it is a tensor with a type of its own, and otherwise a new tensor."""
-    return data if isinstance(data, Tensor) and type(data) is not Scalar else wrap(node_of(function, data))
+    return data if isinstance(data, Tensor) and type(data) is not Scalar else wrap(stored_node(function, data))
 
 
 def floating(node: Node) -> Node:
-    """Integers and bools as the default float type."""
+    """Integers and bools as the default float type. Complex numbers are refused."""
     return node if is_float(node.dtype) else cast(node, default_float())
 
 
-def promoted(function: str, *values: Any, floats: bool = False) -> list[Node]:
-    """The values as nodes of their common type, which `floats` makes a float type."""
+def inexact(node: Node) -> Node:
+    """The same for a function that takes complex numbers too."""
+    return node if is_differentiable(node.dtype) else cast(node, default_float())
+
+
+def _with_weak(dtype: DType | None, own: DType) -> DType:
+    """A Python number changes the type only if it is of a higher kind, and keeps a float's precision."""
+    if dtype is None or (is_bool(dtype) and not is_bool(own)):
+        return own
+    if is_differentiable(dtype):
+        return complex_of(dtype) if is_complex(own) else dtype
+    return own if is_differentiable(own) else dtype
+
+
+def promoted(function: str, *values: Any, floats: bool = False, or_complex: bool = False) -> list[Node]:
+    """The values as nodes of their common type, which `floats` makes a real float type, `or_complex` one."""
     nodes: list[Any] = [None if isinstance(value, _WEAK) else node_of(function, value) for value in values]
     dtype = None
     for node in nodes:
         if node is not None and node.dtype is not dtype:
             dtype = node.dtype if dtype is None else dtypes.promote(dtype, node.dtype)
-    if dtype is None or not is_float(dtype):
-        for value, node in zip(values, nodes):
-            if node is None:
-                own = _weak_dtype(value)
-                if dtype is None or (is_bool(dtype) and not is_bool(own)) or (is_float(own) and not is_float(dtype)):
-                    dtype = own
-        assert dtype is not None
-        if floats and not is_float(dtype):
-            dtype = default_float()
+    for value, node in zip(values, nodes):
+        if node is None and (dtype is None or not is_float(dtype) or isinstance(value, complex)):
+            dtype = _with_weak(dtype, _weak_dtype(value))
+    assert dtype is not None
+    if floats and not is_float(dtype):
+        if is_complex(dtype) and not or_complex:
+            require_real(function, scalar(0, dtype))
+        dtype = dtype if is_complex(dtype) else default_float()
     for position, node in enumerate(nodes):
         value = values[position]
         if node is None:

@@ -37,7 +37,7 @@ class Rows(NamedTuple):
 class RowGradient(Tensor):
     """To its users it is an ordinary tensor, whose array is made when it is first needed."""
 
-    _rows: Rows
+    _rows: Rows = None  # type: ignore[assignment]
     _dense: Node | None = None
 
     @functools.cached_property

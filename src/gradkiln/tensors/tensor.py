@@ -222,7 +222,9 @@ class Tensor(Attached):
         return number
 
     def __complex__(self) -> complex:
-        return complex(float(self))
+        number = complex(_single("complex", self))
+        refuse_lost_derivative("complex", self, "gk's functions rather than cmath's", ".item()")
+        return number
 
     def __index__(self) -> int:
         if not is_integer(self.dtype) or self.shape:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core import devices
-from gradkiln.core.basics import where
+from gradkiln.core.basics import cast, where
 from gradkiln.core.context import AUTOGRAD, context, setting
-from gradkiln.core.dtypes import bool_, is_differentiable
+from gradkiln.core.dtypes import bool_, is_differentiable, is_half
 from gradkiln.core.locking import holding
 from gradkiln.core.memory import allocate
 from gradkiln.core.node import IDENTITY, NO_PARAMS, STOP_GRADIENT, Node, constant, describe_type, scalar, stop_gradient
@@ -62,6 +62,8 @@ def assign(tensor: Tensor, node: Node, device: str | None = None) -> None:
 
 def mutate(function: str, tensor: Tensor, node: Node, *, augmented: bool = False) -> Tensor:
     """A user's in-place operation, whose result `node` has the tensor's shape and type. `augmented` is for `+=`."""
+    if is_half(tensor.dtype):  # It was read as float32.
+        node = cast(node, tensor.dtype)
     if (view := tensor._view) is not None:
         _write_part(lambda root, whole: mutate(function, root, whole), view.root, view.lens, node)
         return tensor

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.body import Body, reapply, trace_body
 from gradkiln.core.context import context
 from gradkiln.core.dim import has_dims, is_negative
-from gradkiln.core.dtypes import bool_, int64, is_bool, is_float, is_integer, uint64
+from gradkiln.core.dtypes import bool_, can_hold, int64, is_bool, is_complex, is_float, is_integer, uint64
 from gradkiln.core.node import Node, describe_type, placeholder, scalar
 from gradkiln.core.shapes import as_shape
 from gradkiln.core.traversal import ordered
@@ -20,7 +22,7 @@ from gradkiln.primitives.control import branches, calls, loops
 from gradkiln.primitives.control.host import check
 from gradkiln.primitives.elementwise.arithmetic import minimum
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import is_weak, node_of
+from gradkiln.tensors.operands import is_weak, stored_node
 from gradkiln.tensors.sharing import distinct
 from gradkiln.tensors.tensor import Tensor, wrap
 from gradkiln.transforms.tracing import Closure, Traced, as_rows_of, rebuild, trace, with_tensors
@@ -32,12 +34,12 @@ _LONGEST_BLOCK = 32
 def _settle_weak(name: str, traced: Traced, position: int, like: Node) -> None:
     """A Python number among a function's results takes the type that is expected there."""
     number = traced.weak[position]
-    if number is not None and (is_float(like.dtype) or not isinstance(number, float)):
-        traced.outputs[position] = node_of(name, number, like.dtype)
+    if number is not None and can_hold(like.dtype, np.result_type(number)):
+        traced.outputs[position] = stored_node(name, number, like.dtype)
 
 
 def _widens(number: Node, returned: Node) -> bool:
-    return number.dtype != returned.dtype and (not is_float(number.dtype) or is_float(returned.dtype))
+    return number.dtype != returned.dtype and can_hold(returned.dtype, number.dtype)
 
 
 class _Counted(NamedTuple):
@@ -55,7 +57,7 @@ def _visible(structure: Any) -> Any:
 def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> tuple[Traced, list[Node], Any]:
     """Trace `step(carry, *others) -> (carry, more)`. Gives also the first carry's nodes and its structure."""
     leaves, structure = tree.flatten(init)
-    carries = [node_of(name, leaf) for leaf in leaves]
+    carries = [stored_node(name, leaf) for leaf in leaves]
 
     def flat_step(*inputs: Tensor) -> Any:
         carry, more = step(structure.unflatten(inputs[: len(leaves)]), *inputs[len(leaves) :])
@@ -78,7 +80,7 @@ def _trace_loop(name: str, step: Function, init: Any, others: Sequence[Any]) -> 
             break
         undecided -= changed
         for position in changed:
-            carries[position] = node_of(name, leaves[position], traced.outputs[position].dtype)
+            carries[position] = stored_node(name, leaves[position], traced.outputs[position].dtype)
     for position, (before, after) in enumerate(zip(carries, traced.outputs)):
         if before.type != after.type:
             leaf_name = tree.leaf_names(_visible(structure), "carry")[position - len(carries)]
@@ -99,7 +101,7 @@ def scan(function: Function, init: Any, xs: Any = None, length: Any = None, reve
 
 def _scan(name: str, function: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
     leaves, slice_structure = tree.flatten(xs)
-    sequences = [node_of(name, leaf) for leaf in leaves]
+    sequences = [stored_node(name, leaf) for leaf in leaves]
     lengths = {node.shape[0] if node.shape else None for node in sequences}
     lengths |= set() if length is None else set(as_shape(name, (length,)))
     if len(lengths) != 1 or None in lengths:
@@ -129,7 +131,7 @@ def _scan(name: str, function: Function, init: Any, xs: Any, length: Any, revers
 
 
 def _single(name: str, role: str, value: Any, *, takes_bools: bool = True) -> Node:
-    node = node_of(name, value)
+    node = stored_node(name, value)
     if any(size != 1 for size in node.shape) or not (is_integer(node.dtype) or (takes_bools and is_bool(node.dtype))):
         raise TypeError(
             f"{name}: the {role} must be one bool or integer, not {describe_type(*node.type)}; "
@@ -152,10 +154,10 @@ def _while(name: str, condition: Function, body: Function, init: Any, max_steps:
 
     def step(carry: Any) -> Any:
         carry = body(carry)
-        return carry, test(tree.map_leaves(lambda leaf: wrap(node_of(name, leaf)), carry))
+        return carry, test(tree.map_leaves(lambda leaf: wrap(stored_node(name, leaf)), carry))
 
     traced, carries, structure = _trace_loop(name, step, init, [])
-    running = node_of(name, test(rebuild(structure, carries)))
+    running = stored_node(name, test(rebuild(structure, carries)))
     closure = Closure(traced)
     inner, fixed = closure.body(traced), len(closure.constants)
     inputs = [*inner.inputs[:fixed], placeholder((), bool_), *inner.inputs[fixed:]]
@@ -223,12 +225,15 @@ def fori_loop(lower: Any, upper: Any, body: Function, init: Any) -> Any:
 def _leading(traces: Sequence[Traced], position: int) -> Node:
     """The result whose type the Python numbers in other branches take."""
     typed = [traced.outputs[position] for traced in traces if traced.weak[position] is None]
-    return max(typed or [traced.outputs[position] for traced in traces], key=lambda output: is_float(output.dtype))
+    return max(
+        typed or [traced.outputs[position] for traced in traces],
+        key=lambda output: (is_complex(output.dtype), is_float(output.dtype)),
+    )
 
 
 def _own_node(name: str, result: Any) -> Node:
     """A branch may hand back its operand, whose place on a tape the result must not share."""
-    node = node_of(name, result)
+    node = stored_node(name, result)
     return distinct(node, node)
 
 

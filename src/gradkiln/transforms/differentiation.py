@@ -12,13 +12,13 @@ import numpy as np
 from gradkiln.core import derivatives
 from gradkiln.core.basics import cast, full, or_zeros, reshape
 from gradkiln.core.context import context, setting
-from gradkiln.core.dtypes import float64, is_differentiable
+from gradkiln.core.dtypes import DType, complex128, float64, is_complex, is_differentiable
 from gradkiln.core.node import Node, constant, describe_type, fresh
 from gradkiln.core.node import stop_gradient as stop_node
 from gradkiln.primitives.arrays.movement import iota, move_axis
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import is_weak, node_of
+from gradkiln.tensors.operands import is_weak, stored_node
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.tracing import with_tensors
 from gradkiln.transforms.vectorizing import vmap
@@ -27,15 +27,19 @@ Function = Callable[..., Any]
 Positions = int | Sequence[int]
 
 
+def _number_type(leaf: Any) -> DType | None:
+    if not is_weak(leaf) or isinstance(leaf, int):
+        return None
+    return complex128 if isinstance(leaf, complex) else float64
+
+
 class _Recording:
     """One call of a function, with the nodes that went in and came out."""
 
     def __init__(self, name: str, function: Function, primal: Any, has_aux: bool) -> None:
         self.name = name
         leaves, self.input_structure = tree.flatten(primal)
-        nodes = [
-            node_of(name, leaf, float64 if is_weak(leaf) and not isinstance(leaf, int) else None) for leaf in leaves
-        ]
+        nodes = [stored_node(name, leaf, _number_type(leaf)) for leaf in leaves]
         for position, node in enumerate(nodes):
             if not is_differentiable(node.dtype):
                 raise TypeError(
@@ -52,7 +56,7 @@ class _Recording:
                 )
             result, extra = result if has_aux else (result, None)
             leaves, self.output_structure = tree.flatten(result)
-            self.outputs = [node_of(f"{name}: the function's result", leaf) for leaf in leaves]
+            self.outputs = [stored_node(f"{name}: the function's result", leaf) for leaf in leaves]
         self.extra = (
             tree.map_leaves(lambda leaf: _leave(read(leaf)) if isinstance(leaf, Tensor) else leaf, extra)
             if has_aux
@@ -80,7 +84,7 @@ class _Recording:
         leaves, own = tree.flatten(given)
         if own != structure:
             raise TypeError(f"{self.name}: the {role} has the structure {own}, but it must have {structure}")
-        seeds = [node_of(self.name, leaf, node.dtype) for leaf, node in zip(leaves, nodes)]
+        seeds = [stored_node(self.name, leaf, node.dtype) for leaf, node in zip(leaves, nodes)]
         for name, seed, node in zip(tree.leaf_names(structure, role), seeds, nodes):
             if seed.shape != node.shape:
                 raise ValueError(f"{self.name}: {name} has shape {seed.shape}, but it must have shape {node.shape}")
@@ -116,11 +120,27 @@ def _record(
     return _Recording(name, restricted, primal, has_aux)
 
 
+def _has_complex(nodes: Sequence[Node]) -> bool:
+    return any(is_complex(node.dtype) for node in nodes)
+
+
+def _require_holomorphic(recording: _Recording, holomorphic: bool) -> None:
+    if not holomorphic:
+        raise TypeError(
+            f"{recording.name}: the result is complex, and has one derivative only if the function is holomorphic; "
+            "then pass holomorphic=True. Otherwise differentiate .real and .imag, or use gk.jvp or gk.vjp"
+        )
+    if not all(is_complex(node.dtype) for node in (*recording.sources, *recording.outputs)):
+        raise TypeError(f"{recording.name}: holomorphic=True needs complex arguments and results; convert with astype")
+
+
 def _value_and_grad(
-    name: str, function: Function, argnums: Positions, has_aux: bool, arguments: Any, keywords: Any
+    name: str, function: Function, argnums: Positions, has_aux: bool, arguments: Any, keywords: Any, holomorphic: bool
 ) -> Any:
     recording = _record(name, function, argnums, has_aux, arguments, keywords)
     outputs = recording.outputs
+    if holomorphic or _has_complex(outputs):
+        _require_holomorphic(recording, holomorphic)
     if (
         not recording.output_structure.is_leaf()
         or len(outputs) != 1
@@ -135,26 +155,31 @@ def _value_and_grad(
     return recording, recording.pull([full((), 1, outputs[0].dtype)])
 
 
-def value_and_grad(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    function: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
     """Like `grad`, but the new function returns (value, gradient), or ((value, aux), gradient)."""
 
     @functools.wraps(function)
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
-        recording, gradient = _value_and_grad("value_and_grad", function, argnums, has_aux, arguments, keywords)
+        recording, gradient = _value_and_grad(
+            "value_and_grad", function, argnums, has_aux, arguments, keywords, holomorphic
+        )
         return ((recording.value, recording.extra) if has_aux else recording.value), gradient
 
     return differentiated
 
 
-def grad(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def grad(function: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """The gradient of a scalar function by the arguments at `argnums`, each a tensor, container or module.
 
-    With `has_aux`, the function returns (value, aux) and the new one (gradient, aux).
+    With `has_aux`, the function returns (value, aux) and the new one (gradient, aux). By a complex argument x + iy
+    the gradient is df/dx - i df/dy, as in JAX, so a descent goes along its conjugate.
     """
 
     @functools.wraps(function)
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
-        recording, gradient = _value_and_grad("grad", function, argnums, has_aux, arguments, keywords)
+        recording, gradient = _value_and_grad("grad", function, argnums, has_aux, arguments, keywords, holomorphic)
         return (gradient, recording.extra) if has_aux else gradient
 
     return differentiated
@@ -211,13 +236,20 @@ def _sweep(walk: Callable[[list[Node | None]], Any], nodes: Sequence[Node], posi
     return [read(block) for block in vmap(one)(wrap(reshape(identity, (count, *shape))))]
 
 
-def _jacobian(name: str, function: Function, argnums: Positions, has_aux: bool, forward: bool | None) -> Function:
+def _jacobian(
+    name: str, function: Function, argnums: Positions, has_aux: bool, forward: bool | None, holomorphic: bool = False
+) -> Function:
     @functools.wraps(function)
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
         recording = _record(name, function, argnums, has_aux, arguments, keywords)
         sources, outputs = recording.sources, recording.outputs
         inward, outward = (sum(math.prod(node.shape) for node in nodes) for nodes in (sources, outputs))
-        if forward or (forward is None and isinstance(inward + outward, int) and inward < outward):
+        is_forward = forward or (forward is None and isinstance(inward + outward, int) and inward < outward)
+        if holomorphic or (_has_complex(sources) and _has_complex(outputs)):
+            _require_holomorphic(recording, holomorphic)
+        elif _has_complex([*sources, *outputs]):  # Only a sweep over the real side gives both parts.
+            is_forward = _has_complex(outputs)
+        if is_forward:
             columns = [_sweep(recording.push, sources, position) for position in range(len(sources))]
             rows = [
                 [move_axis(column[row], 0, column[row].ndim - 1) for column in columns] for row in range(len(outputs))
@@ -235,19 +267,19 @@ def _jacobian(name: str, function: Function, argnums: Positions, has_aux: bool, 
     return differentiated
 
 
-def jacfwd(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def jacfwd(function: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """The Jacobian by forward mode, of shape (*output shape, *input shape). Best for few inputs."""
-    return _jacobian("jacfwd", function, argnums, has_aux, True)
+    return _jacobian("jacfwd", function, argnums, has_aux, True, holomorphic)
 
 
-def jacrev(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def jacrev(function: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """The Jacobian by reverse mode, of shape (*output shape, *input shape). Best for few outputs."""
-    return _jacobian("jacrev", function, argnums, has_aux, False)
+    return _jacobian("jacrev", function, argnums, has_aux, False, holomorphic)
 
 
-def jacobian(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def jacobian(function: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """The Jacobian, by forward mode if there are fewer inputs than outputs and otherwise by reverse mode."""
-    return _jacobian("jacobian", function, argnums, has_aux, None)
+    return _jacobian("jacobian", function, argnums, has_aux, None, holomorphic)
 
 
 def hessian(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
@@ -257,4 +289,4 @@ def hessian(function: Function, argnums: Positions = 0, has_aux: bool = False) -
 
 def stop_gradient(value: Any) -> Any:
     """The same tensors, with a derivative of zero."""
-    return tree.map_leaves(lambda leaf: wrap(stop_node(node_of("stop_gradient", leaf))), value)
+    return tree.map_leaves(lambda leaf: wrap(stop_node(stored_node("stop_gradient", leaf))), value)

@@ -12,13 +12,13 @@ import numpy as np
 
 from gradkiln.core.context import pristine
 from gradkiln.core.dim import Dim
-from gradkiln.core.dtypes import as_dtype
+from gradkiln.core.dtypes import as_stored_dtype
 from gradkiln.core.node import Node, RunTimeValue, Type, apply_many, describe_type
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.shapes import Shape, as_shape
 from gradkiln.primitives.control import host
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import Scalar, node_of
+from gradkiln.tensors.operands import Scalar, stored_node
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 
@@ -40,7 +40,7 @@ def read_only(array: Any) -> np.ndarray:
 def _operand(name: str, value: Any) -> Node:
     if isinstance(value, RunTimeValue):
         return value.node()
-    return read(value) if type(value) is Scalar else node_of(name, value)
+    return read(value) if type(value) is Scalar else stored_node(name, value)
 
 
 def _maker(leaf: Any) -> Callable[[np.ndarray], Any]:
@@ -78,7 +78,7 @@ def _call_host(
                 raise TypeError(f"{name}: the function's result is not nested as declared: {error}") from None
             return [_conform(name, *each) for each in zip(names, values, types)]
 
-    types = tuple((as_shape(name, template.shape), as_dtype(name, template.dtype)) for template in templates)
+    types = tuple((as_shape(name, template.shape), as_stored_dtype(name, template.dtype)) for template in templates)
     return result_structure.unflatten(map(wrap, apply_many(primitive, operands, {"function": run, "types": types})))
 
 
@@ -148,4 +148,4 @@ def check(condition: Any, message: str = "check failed", error: type[Exception] 
         raise TypeError(f"debug.check: got {type(message).__name__} as the message; pass a string")
     if error not in host.ERRORS.values():
         raise ValueError(f"debug.check: compiled code cannot raise {error!r}; choose one of {', '.join(host.ERRORS)}")
-    host.check(node_of("debug.check", condition), message, error)
+    host.check(stored_node("debug.check", condition), message, error)

@@ -12,7 +12,7 @@ from gradkiln.core.node import RESULT, Node, Type, constant, next_serial, placeh
 from gradkiln.core.traversal import ordered
 from gradkiln.primitives.control.flow import Tapes
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import is_weak, node_of
+from gradkiln.tensors.operands import is_weak, stored_node
 from gradkiln.tensors.scope import Scope
 from gradkiln.tensors.sharing import Kind, sources_of
 from gradkiln.tensors.tensor import Tensor, assign_alone, read, wrap
@@ -48,7 +48,7 @@ def trace(name: str, function: Callable[..., Any], types: Iterable[Type], *, lan
             inputs.append(placeholder((), int64))
             scope.lane = wrap(inputs[-1]), lanes
         leaves, structure = tree.flatten(function(*arguments))
-        outputs = [node_of(f"{name}: the function's result", leaf) for leaf in leaves]
+        outputs = [stored_node(f"{name}: the function's result", leaf) for leaf in leaves]
     nodes = ordered(
         [*outputs, *scope.written.values(), *scope.effects], lambda node: node.value is None and node.serial > start
     )
@@ -119,7 +119,7 @@ def with_tensors(function: str, arguments: Any) -> Any:
     """`arguments` with each NumPy array in them turned into a tensor."""
     leaves, structure = tree.flatten(arguments, lambda value: not isinstance(value, tuple | list | dict))
     return structure.unflatten(
-        wrap(node_of(function, leaf))
+        wrap(stored_node(function, leaf))
         if hasattr(leaf, "__array__") and not isinstance(leaf, Tensor | type | float)
         else leaf
         for leaf in leaves

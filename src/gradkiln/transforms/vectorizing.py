@@ -13,7 +13,7 @@ from gradkiln.primitives.arrays.movement import concatenate, iota, move_axis
 from gradkiln.primitives.arrays.reductions import reduce_max
 from gradkiln.tensors import tree
 from gradkiln.tensors.arguments import derived
-from gradkiln.tensors.operands import node_of
+from gradkiln.tensors.operands import stored_node
 from gradkiln.tensors.scope import StreamPosition
 from gradkiln.tensors.tensor import wrap
 from gradkiln.transforms.tracing import Closure, as_rows_of, trace, with_tensors
@@ -50,7 +50,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         nodes = [
             move_axis(node, normalize_axis("vmap", axis, node.ndim), 0)
             for axis, entry in zip(axes, flattened)
-            for node in ([] if entry is None else [node_of("vmap", leaf) for leaf in entry[0]])
+            for node in ([] if entry is None else [stored_node("vmap", leaf) for leaf in entry[0]])
         ]
         sizes = list(dict.fromkeys(node.shape[0] for node in nodes))
         if len(sizes) != 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradkiln.compiler.ir.statements import Buffer, Statement, walk
+from gradkiln.compiler.ir.statements import Buffer, Kernel, Statement, walk
 from gradkiln.core.dtypes import bool_
 
 _FAILURE = Buffer("temporary", bool_, 0)
@@ -46,3 +46,35 @@ def predecessors(block: Sequence[Statement]) -> dict[Statement, set[Statement]]:
                 writers[buffer] = [statement]
         earlier.discard(statement)
     return found
+
+
+def _is_lazy(statement: Statement) -> bool:
+    return isinstance(statement, Kernel) and statement.is_lazy
+
+
+def postponed(block: Sequence[Statement]) -> list[Statement]:
+    """The block with each lazy kernel just before the first statement that waits for it."""
+    if not any(map(_is_lazy, block)):
+        return list(block)
+    before, positions = predecessors(block), {statement: position for position, statement in enumerate(block)}
+    found: dict[Statement, None] = {}
+    for statement in sorted(block, key=_is_lazy):
+        waiting = [statement]
+        for own in waiting:
+            waiting += before[own].difference(found, waiting)
+        found |= dict.fromkeys(sorted(waiting, key=positions.__getitem__))
+    return list(found)
+
+
+def lazy_predecessors(block: Sequence[Statement]) -> dict[Statement, set[Statement]]:
+    """`predecessors` in a `postponed` block, where a lazy kernel also waits for all that its first user does."""
+    before = predecessors(block)
+    waiting: list[Statement] = []
+    for statement in block:
+        if _is_lazy(statement):
+            waiting.append(statement)
+        elif waiting:
+            others = {own for part in (*waiting, statement) for own in before[part]}.difference(waiting)
+            while waiting:
+                before[waiting.pop()] |= others
+    return before

@@ -182,6 +182,7 @@ class Kernel(Statement):
     source: Source | None = None
     is_cold: bool = False  # Too small a part of the program to be worth compiling for vectors.
     limits: tuple[Limit, ...] = ()
+    is_lazy: bool = False  # It could run much earlier, but its result would then take up memory for longer.
 
     def counts(self) -> list[Count]:
         return [limit.end for limit in self.limits]

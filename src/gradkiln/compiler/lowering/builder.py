@@ -66,6 +66,7 @@ class Builder:
         self.target = target
         self.frames = [Frame(None)]
         self.source: Source | None = None
+        self.is_lazy = False  # Of the kernels being made.
         self.depths: Counter[Buffer] = Counter()  # How many loops and branches lie around each one's writers.
         self.carries: set[Buffer] = set()  # Of the loops being lowered.
 
@@ -99,6 +100,9 @@ class Builder:
         depth = self.depth if operands is None or kernel.fallible else self.invariant_depth(operands)
         for store in kernel.stores if operands is not None else ():
             self.depths[store.access.buffer] = depth
+        kinds = {access.buffer.kind for access in kernel.reads()}
+        is_large = any(access.buffer.size >= self.target.tuning.small_array for access in kernel.writes())
+        kernel.is_lazy = is_large and (kinds <= {"constant"} or (self.is_lazy and "temporary" in kinds))
         kernel.source = self.source
         normalize(kernel)
         self.frames[depth].statements.append(kernel)

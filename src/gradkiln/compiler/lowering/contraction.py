@@ -122,6 +122,7 @@ def _pack(builder: Builder, operand: _Operand, order: list[int], width: int, cou
     line = builder.target.line_bytes // dtype.itemsize
     gap = -width % line if width > line else 0
     gap += line * aliases_in_cache(width + gap, count, dtype, builder.target)
+    gap *= not builder.target.tuning.saves_memory
     return operand._replace(view=builder.in_order(operand.view, list(map(operand.labels.index, order)), (width, gap)))
 
 

@@ -44,6 +44,11 @@ class View(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.strides == dense_strides(self.shape, range(len(self.shape)))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is contiguous in some order of its axes."""
+        return self.buffer.kind != "iota" and self.strides == dense_strides(self.shape, memory_order(self.strides))
+
     def restride(self, shape: Shape, strides: Sequence[int], shift: int = 0) -> View:
         """Axes of size 1 always get stride 0, so that equal views compare equal."""
         buffer, offset, _, steps = self.access

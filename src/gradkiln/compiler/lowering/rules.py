@@ -27,9 +27,11 @@ from gradkiln.compiler.ir.statements import (
 )
 from gradkiln.compiler.lowering.builder import Builder, constant_view, load
 from gradkiln.compiler.lowering.contraction import lower_product
+from gradkiln.compiler.lowering.direct import direct_order, direct_routine
 from gradkiln.compiler.lowering.idling import idle_flag
 from gradkiln.compiler.lowering.layout import View, dense_view, elementwise_order, following, is_scattered, memory_order
 from gradkiln.compiler.lowering.patches import find_patches, is_unaffected
+from gradkiln.compiler.lowering.repeats import with_repeats
 from gradkiln.compiler.target import Target
 from gradkiln.core.body import Body
 from gradkiln.core.dtypes import bool_, float64, is_float
@@ -60,6 +62,7 @@ def lower(body: Body, updates: Mapping[int, int], target: Target, known: Sequenc
     lowering = _Lowering(target)
     constants = [dense_view(buffer, node.shape) for buffer, node in zip(known, body.inputs[count:])]
     lowering.patches, steps = find_patches(body, updates, _may_fail)
+    steps, lowering.repeated = with_repeats(body, steps, lowering.patches, target.tuning)
     outputs = lowering.body(body, slots[:count] + constants, steps)
     for view, place in zip([view for position, view in enumerate(outputs) if position not in updates], slots[count:]):
         lowering.compute_into(view, place)
@@ -81,6 +84,7 @@ class _Lowering(Builder):
         self.views: dict[Node, Any] = {}
         self.consumers: dict[Node, list[Node | None]] = {}  # None stands for being an output.
         self.patches: set[Node] = set()
+        self.repeated: set[Node] = set()
 
     def body(self, body: Body, inputs: Sequence[View], steps: Sequence[Node] | None = None) -> list[View]:
         outer = self.views, self.consumers, self.source
@@ -93,13 +97,13 @@ class _Lowering(Builder):
         for node in body.outputs:
             self.consumers[node].append(None)
         for node in steps or body.steps:
-            self.source = node.source
+            self.source, self.is_lazy = node.source, node in self.repeated
             rule: Callable[..., Any] = _RULES.get(node.primitive.name) or (
                 _elementwise if node.primitive.code else _call
             )
             self.views[node] = rule(self, node, *[self.views[operand] for operand in node.inputs])
         outputs = [self.views[node] for node in body.outputs]
-        self.views, self.consumers, self.source = outer
+        (self.views, self.consumers, self.source), self.is_lazy = outer, False
         return outputs
 
     def failure(self, node: Node) -> int:
@@ -314,6 +318,15 @@ def _windows(lowering: _Lowering, node: Node, view: View) -> View:
     return view.restride(node.shape, windowed_strides(view.strides, named(node.params["windows"])))
 
 
+def _direct_windows(lowering: _Lowering, node: Node, *views: View) -> View:
+    """Its routine takes any order of the axes, and the result follows the input's."""
+    dense = [own if own.is_dense else lowering.contiguous(own) for own in views]
+    result = lowering.temporary(node.shape, node.dtype, direct_order(node, dense[0].strides))
+    routine = direct_routine(node, *[own.strides for own in (dense[0], dense[-1], result)])
+    lowering.enter(Call(node, [own.access for own in dense], [result.access], routine))
+    return result
+
+
 def _overlap_add(lowering: _Lowering, node: Node, view: View) -> View:
     windows = named(node.params["windows"])
     result = lowering.temporary(node.shape, node.dtype, memory_order(view.strides[: node.ndim]))
@@ -466,6 +479,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "iota": lambda lowering, node: dense_view(Buffer("iota", node.dtype, node.shape[0]), node.shape),
     **dict.fromkeys(("sin", "cos", "tan", "pow"), _fast_path_then_libm),
     "formula": _formula,
+    "direct_windows": _direct_windows,
     "windows": _windows,
     "overlap_add": _overlap_add,
     "assemble": _assemble,

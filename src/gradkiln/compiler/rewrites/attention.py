@@ -6,11 +6,14 @@ from collections.abc import Mapping
 
 from gradkiln.core import dim
 from gradkiln.core.node import Node
-from gradkiln.core.primitive import Rule
+from gradkiln.core.primitive import Primitive, Rule
 from gradkiln.primitives.attention.blocks import LANES, attention_in_blocks, attention_vjp_in_blocks
 from gradkiln.primitives.attention.whole import ATTENTION, ATTENTION_VJP, LONG_ATTENTION
 
-_IN_BLOCKS = {ATTENTION: (attention_in_blocks, 0), ATTENTION_VJP: (attention_vjp_in_blocks, 4)}
+_IN_BLOCKS: dict[Primitive, tuple[Rule, int]] = {
+    ATTENTION: (attention_in_blocks, 0),
+    ATTENTION_VJP: (attention_vjp_in_blocks, 4),
+}
 
 
 def is_long_attention(node: Node, bounds: Mapping[str, int]) -> bool:

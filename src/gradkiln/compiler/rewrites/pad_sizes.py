@@ -258,7 +258,7 @@ def _assemble(padder: _Padder, node: Node, base: Node, *pieces: Node) -> Node:
 
 
 def _reduce(padder: _Padder, node: Node, x: Node) -> Node:
-    neutral = {"sum": 0, "max": lowest(x.dtype), "min": highest(x.dtype)}[node.primitive.name]
+    neutral = 0 if node.primitive is SUM else (lowest if node.primitive.name == "max" else highest)(x.dtype)
     return reapply(node, (padder.masked(x, node.inputs[0].shape, neutral, node.params["axes"]),))
 
 
@@ -341,6 +341,12 @@ def _attention(padder: _Padder, node: Node, *inputs: Node) -> list[Node]:
     return apply_many(node.primitive, before + drop_absent(operands._replace(ends=ends)))
 
 
+def _fourier(padder: _Padder, node: Node, z: Node) -> Node:
+    if has_dims(node.shape[-1]):
+        raise _needs_fixed_sizes(node)
+    return reapply(node, (z,))
+
+
 def _check(padder: _Padder, node: Node, condition: Node) -> Node:
     return reapply(node, (padder.harmless(condition, node.inputs[0].shape, True),))
 
@@ -403,6 +409,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("cholesky", "lu", "pivots", "solve_triangular", *_ON_THE_HOST), _matrices),
     **dict.fromkeys(("packed_convolution", "packed_depthwise", "packed_mixed", "integer_pool"), _images),
     **dict.fromkeys(("attention", "attention_vjp"), _attention),
+    "fft": _fourier,
     "size": lambda padder, node: padder.true(node.params["size"]),
     "reshape": _reshape,
     "slice": _slice,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.compiler.rewrites.spreading import as_convolution
 from gradkiln.compiler.tuning import Tuning
 from gradkiln.core.basics import broadcast_to, cast, reshape, where, zeros
 from gradkiln.core.body import Body, map_bodies, reapply, trace_body, transform
@@ -17,9 +18,8 @@ from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import is_bool, is_float
 from gradkiln.core.node import Node, constant, has_effects, scalar
 from gradkiln.core.primitive import Rule
-from gradkiln.core.shapes import without
 from gradkiln.core.structure import identity_of, uniform_value
-from gradkiln.primitives.arrays.contraction import CONTRACT, contract
+from gradkiln.primitives.arrays.indexing import GATHER
 from gradkiln.primitives.arrays.movement import (
     ASSEMBLE,
     IOTA,
@@ -29,13 +29,12 @@ from gradkiln.primitives.arrays.movement import (
     TRANSPOSE,
     Piece,
     are_disjoint,
-    flip,
-    pad,
     take_slice,
     transpose,
 )
-from gradkiln.primitives.arrays.windows import OVERLAP_ADD, named, take_windows
+from gradkiln.primitives.arrays.windows import OVERLAP_ADD
 from gradkiln.primitives.elementwise import arithmetic, logic
+from gradkiln.primitives.elementwise.halves import WIDEN
 from gradkiln.primitives.elementwise.transcendental import power, sqrt
 
 _LARGEST_POWER = 13
@@ -70,7 +69,7 @@ def decompose(body: Body, definition: Callable[[Node], Rule | None] = lambda nod
 def simplify(body: Body, tuning: Tuning) -> Body:
     """Compute each value once, and apply the local rules below."""
     known: dict[Any, Any] = {}
-    rules = _RULES | {OVERLAP_ADD: functools.partial(_overlap_add, fewest_channels=tuning.narrowest_product)}
+    rules = _RULES | {OVERLAP_ADD: functools.partial(as_convolution, fewest_channels=tuning.narrowest_product)}
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Any:
         primitive = node.primitive
@@ -163,6 +162,12 @@ def _cast(node: Node, x: Node) -> Node | None:
     return cast(x.inputs[0], node.dtype) if _made_by(x, logic.CAST) and is_bool(x.inputs[0].dtype) else None
 
 
+def _gather(node: Node, table: Node, *indices: Node) -> Node | None:
+    """Only the rows that are looked up are widened."""
+    is_widened = table.value is None and table.primitive in WIDEN.values()
+    return reapply(table, (reapply(node, (table.inputs[0], *indices)),)) if is_widened else None
+
+
 def _reshape(node: Node, x: Node) -> Node | None:
     return reshape(x.inputs[0], node.shape) if _made_by(x, RESHAPE) else None
 
@@ -194,36 +199,13 @@ def _slice(node: Node, x: Node) -> Node | None:
     return None
 
 
-def _overlap_add(node: Node, x: Node, fewest_channels: int) -> Node | None:
-    """Spreading a product over unit-step windows is a product with windows: a convolution's input gradient.
-
-    With too few channels to fill a vector, that product would have to copy its windows.
-    """
-    windows = named(node.params["windows"])
-    if not _made_by(x, CONTRACT) or any(window.step != 1 for window in windows):
-        return None
-    *groups, result = x.params["labels"]
-    positions = [result[window.axis] for window in windows]
-    offsets = result[node.ndim :]
-    for side in (0, 1):
-        signal, kernel, own, other = x.inputs[side], x.inputs[1 - side], groups[side], groups[1 - side]
-        channels = math.prod(size for label, size in zip(result[: node.ndim], x.shape) if label not in own)
-        if set(positions).isdisjoint(other) and set(offsets).isdisjoint(own) and channels >= fewest_channels:
-            moved = [window._replace(axis=own.index(label)) for window, label in zip(windows, positions)]
-            margins = {window.axis: window.span - 1 for window in moved}
-            padded = pad(signal, [(margins.get(axis, 0),) * 2 for axis in range(signal.ndim)], scalar(0, x.dtype))
-            flipped = flip(kernel, [other.index(label) for label in offsets])
-            kept = without(result, tuple(range(node.ndim, x.ndim)))
-            return contract(take_windows(padded, moved), flipped, own + offsets, other, kept)
-    return None
-
-
 _RULES: dict[Any, Callable[..., Node | None]] = {
     arithmetic.multiply: _multiply,
     power: _power,
     arithmetic.divide: _divide,
     logic.WHERE: _where,
     logic.CAST: _cast,
+    GATHER: _gather,
     RESHAPE: _reshape,
     TRANSPOSE: _transpose,
     SLICE: _slice,

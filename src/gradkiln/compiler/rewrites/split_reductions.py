@@ -10,10 +10,10 @@ import math
 from typing import Any
 
 from gradkiln.compiler.tuning import Tuning
-from gradkiln.core.basics import broadcast_to, reshape, zeros
+from gradkiln.core.basics import broadcast_to, reshape, where, zeros
 from gradkiln.core.body import Body, reapply, transform
-from gradkiln.core.dtypes import is_float
-from gradkiln.core.node import Node
+from gradkiln.core.dtypes import float32, is_bool, is_float
+from gradkiln.core.node import Node, scalar
 from gradkiln.core.shapes import Shape, without
 from gradkiln.primitives.arrays.contraction import CONTRACT, Labels, contract, label_roles, label_sizes
 from gradkiln.primitives.arrays.movement import move_axis, slice_axis, transpose
@@ -40,6 +40,9 @@ def split_reductions(body: Body, tuning: Tuning) -> Body:
             and math.prod(inputs[0].shape[axis] for axis in node.params["axes"]) <= tuning.unrolled_terms
         ):
             return _unroll(_COMBINE[node.primitive], inputs[0], node.params["axes"])
+        if node.primitive is MAX and is_bool(node.dtype) and math.prod(inputs[0].shape) >= tuning.parted_elements:
+            # Masks of derivatives are reduced beside their values. As floats they share those loops.
+            return _sum(tuning, where(inputs[0], scalar(1, float32), 0), node.params["axes"]) > 0
         return reapply(node, inputs)
 
     return transform(body, rule)

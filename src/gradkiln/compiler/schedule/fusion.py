@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from gradkiln.compiler.ir.axes import Axis, correspond, normalize, remap, remapped, transposed_axes
 from gradkiln.compiler.ir.cost import needs_vectors, vectorises
 from gradkiln.compiler.ir.counts import Count
-from gradkiln.compiler.ir.dependencies import predecessors, writes_state
+from gradkiln.compiler.ir.dependencies import postponed, predecessors, writes_state
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import (
     Buffer,
@@ -20,6 +20,7 @@ from gradkiln.compiler.ir.statements import (
     Statement,
     Store,
     all_blocks,
+    buffers_of,
     resolved,
     walk,
 )
@@ -31,7 +32,7 @@ from gradkiln.core.dtypes import float32
 def fuse(program: Program) -> None:
     readers = Counter(access.buffer for statement in walk(program.statements) for access in statement.reads())
     for block in all_blocks(program.statements):
-        block[:] = _Fusion(block, readers, program.target).run()
+        block[:] = postponed(_Fusion(block, readers, program.target).run())
     while _remove_dead(
         program.statements, {access.buffer for statement in walk(program.statements) for access in statement.reads()}
     ):
@@ -76,7 +77,7 @@ class _Fusion:
         for kernel in reversed(self.block):
             if kernel in self.position and type(kernel) is Kernel and not any(kernel.reduced) and self.after[kernel]:
                 user = min(self.after[kernel], key=self.position.__getitem__)
-                if isinstance(user, Kernel) and not (any(user.reduced) and len(self.after[kernel]) > 1):
+                if isinstance(user, Kernel) and not (any(user.reduced) and len(self._users(kernel)) > 1):
                     self._merge(kernel, user, self.position[user], flowing=True)
         # Then each kernel joins one whose results it reads, or failing that one that reads what it reads.
         most_producers, most_siblings = self.tuning.fusion_candidates
@@ -100,6 +101,11 @@ class _Fusion:
             last_reader.update((access.buffer, statement) for access in statement.reads())
         return self._ordered()
 
+    def _users(self, kernel: Kernel) -> set[Statement]:
+        """Those after it, less the kernels that only overwrite what it reads."""
+        written = {access.buffer for access in kernel.writes()}
+        return {own for own in self.after[kernel] if own.blocks() or not written.isdisjoint(buffers_of(own))}
+
     def _ordered(self) -> list[Statement]:
         return sorted(self.position, key=self.position.__getitem__)
 
@@ -107,6 +113,8 @@ class _Fusion:
         if first not in self.fusable or second not in self.fusable:
             return None
         assert isinstance(first, Kernel) and isinstance(second, Kernel)
+        if (second.is_lazy and not first.is_lazy and not flowing) or (first.is_lazy and not flowing and first.reads()):
+            return None
         if first.points != second.points or _operations(first) + _operations(second) > self.tuning.largest_kernel:
             return None
         if self.has_vectors and not self.scalar.isdisjoint(pair := (first, second)) and any(map(needs_vectors, pair)):
@@ -120,7 +128,7 @@ class _Fusion:
         # A sum down the rows would decide how threads divide the values that it sums.
         if any(first.reduced) != any(second.reduced):
             rows, total = (second, first) if any(first.reduced) else (first, second)
-            if (total.reduced[0] or not total.reduced[-1]) and self.after[rows] - {total}:
+            if (total.reduced[0] or not total.reduced[-1]) and self._users(rows) - {total}:
                 return None
         before = (self.before[first] | self.before[second]) - {first, second}
         after = (self.after[first] | self.after[second]) - {first, second}
@@ -197,7 +205,7 @@ class _Fusion:
         ]
         kept.reduced = tuple(a or b for a, b in zip(first.reduced, second.reduced))
         kept.expressions, kept.stores = first.expressions + second.expressions, stores + second.stores
-        kept.source = first.source or second.source
+        kept.source, kept.is_lazy = first.source or second.source, first.is_lazy and second.is_lazy
 
 
 def _end_of(limit: Limit) -> tuple[int, Count]:

@@ -177,7 +177,7 @@ def load_graph(path: PathLike) -> Any:
     Nothing in the file is executed, and every operation in it is checked.
     """
     name = os.fspath(path)
-    arrays, metadata = read_safetensors("load_graph", path)
+    arrays, metadata = read_safetensors("load_graph", path, widen=False)
     if VERSION_KEY not in metadata:
         raise ValueError(f"load_graph: {name} holds arrays but no graph; read it with gk.load")
     check_version("load_graph", path, metadata[VERSION_KEY], FORMAT_VERSION)

@@ -20,7 +20,7 @@ from gradkiln.primitives.special.definition import OPERAND_COUNTS
 Reader = Callable[[Any], Any]
 """Turns a JSON value into a parameter, or raises ValueError."""
 
-_DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+_DTYPES = {dtype.name: dtype for dtype in (*dtypes.SUPPORTED, dtypes.float16)}
 _MOST_TERMS = 4096
 
 
@@ -48,6 +48,8 @@ def text(value: Any) -> str:
 
 
 def dtype(value: Any) -> dtypes.DType:
+    if value == "bfloat16":
+        return dtypes.bfloat16()
     require(text(value) in _DTYPES, f"{value!r:.40} is not a data type")
     return _DTYPES[value]
 
@@ -134,8 +136,16 @@ def _square(a: Node, *sides: Node, **_: bool) -> bool:
     return _matrices(a, *sides) and a.shape[-1] == a.shape[-2]
 
 
+def _complex_matrices(a: Node, **_: bool) -> bool:
+    return a.ndim >= 2 and dtypes.is_complex(a.dtype)
+
+
+def _complex_square(a: Node) -> bool:
+    return _complex_matrices(a) and a.shape[-1] == a.shape[-2]
+
+
 def _rows(x: Node, *others: Node) -> bool:
-    kind_fits = is_float(x.dtype) or (x.dtype == dtypes.uint64 and not others)
+    kind_fits = dtypes.is_differentiable(x.dtype) or (x.dtype == dtypes.uint64 and not others)
     return x.ndim > 0 and 0 not in x.shape and kind_fits and all(other.type == x.type for other in others)
 
 
@@ -164,12 +174,12 @@ def _same_variable(before: Node, value: Node, variable: int) -> bool:
 
 _UNARY = (
     "abs acos acosh asin asinh atan atanh bitwise_invert ceil cos cosh erf exp expm1 floor identity log log10 log1p "
-    "log2 negative relu round sigmoid sign signbit sin sinh sqrt state stop_gradient tan tanh trunc"
+    "log2 negative relu round sigmoid sign signbit sin sinh sqrt state stop_gradient tan tanh trunc real imag"
 )
 _BINARY = (
     "add after atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide "
     "divide_by_gap equal floor_divide hypot less less_equal maximum minimum multiply nextafter not_equal pow remainder "
-    "subtract"
+    "subtract complex"
 )
 _ANY = math.inf
 
@@ -214,6 +224,7 @@ OPERATIONS: dict[str, Operation] = {
     "integer_pool": Operation(1, 1, {"slides": _slides, "is_mean": flag}),
     "attention": Operation(3, 6),
     "attention_vjp": Operation(7, 10),
+    "standardize": Operation(2, 2, {"axes": _axes}, lambda x, epsilon, axes: _floats(x)),
     "sum": Operation(1, 1, {"axes": _axes}),
     **dict.fromkeys(["max", "min"], Operation(1, 1, {"axes": _axes, "first": flag})),
     "checked_index": Operation(1, 1, {"size": size, "wrap": flag, "message": text}),
@@ -232,6 +243,10 @@ OPERATIONS: dict[str, Operation] = {
     "qr": Operation(1, 1, {"complete": flag}, _tall_or_wide),
     "svd": Operation(1, 1, {"full": flag}, _tall_or_wide),
     "pinv": Operation(2, 2, {}, lambda a, tolerance: _matrices(a) and tolerance.type == (a.shape[:-2], a.dtype)),
+    "fft": Operation(1, 1, {"inverse": flag}),
+    **dict.fromkeys(["complex_eigh", "complex_slogdet"], Operation(1, 1, {}, _complex_square)),
+    "complex_qr": Operation(1, 1, {"complete": flag}, _complex_matrices),
+    "complex_svd": Operation(1, 1, {"full": flag}, _complex_matrices),
     "check": Operation(1, 1, {"message": text, "error": text}),
     "result": Operation(1, 1, {"index": count}, lambda call, index: call.dtype is None and index < len(call.shape)),
     "scan": Operation(0, _ANY, {"length": size, "reverse": flag, "constants": count, "carries": count}, _scan, 1),

@@ -7,18 +7,20 @@ import numbers
 from typing import Any
 
 from gradkiln.core.basics import cast, where, zeros
+from gradkiln.core.dtypes import is_complex
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import normalize_axes, without
 from gradkiln.functions.linalg.decompositions import singular_values
-from gradkiln.functions.linalg.operands import float_matrices
+from gradkiln.functions.linalg.operands import inexact_matrices
 from gradkiln.functions.reductions import accepts_dims
 from gradkiln.primitives.arrays.movement import transpose
 from gradkiln.primitives.arrays.reductions import reduce_max, reduce_min, reduce_sum, restore_axes
+from gradkiln.primitives.complexes.parts import magnitude, to_pairs
 from gradkiln.primitives.elementwise.arithmetic import absolute, copysign
 from gradkiln.primitives.elementwise.kinks import forward_only, kink
 from gradkiln.primitives.elementwise.logic import equal, is_known_nonzero, not_equal
 from gradkiln.primitives.elementwise.transcendental import power, sqrt
-from gradkiln.tensors.operands import floating, node_of
+from gradkiln.tensors.operands import inexact, node_of
 from gradkiln.tensors.tensor import Tensor, wrap
 
 Axes = tuple[int, ...]
@@ -52,6 +54,8 @@ def flat_norm(function: str, x: Node, axes: Axes, order: Any) -> Node:
 
 
 def _vector_norm(function: str, x: Node, axes: Axes, order: Any) -> Node:
+    if is_complex(x.dtype):
+        x, axes = (to_pairs(x), (*axes, x.ndim)) if order == 2 else (magnitude(x), axes)
     if isinstance(order, numbers.Real) and 1 < float(order) < math.inf:  # The others use `abs`, which marks its own.
         x = kink(x, tuple(sorted(axes)))
     return flat_norm(function, x, axes, order)
@@ -66,7 +70,7 @@ def _matrix_norm(function: str, x: Node, axes: Axes, order: Any) -> Node:
     last = (x.ndim - 2,)
     if order == "nuc":
         return reduce_sum(singular_values(x), last)
-    sizes = singular_values(x) if abs(order) == 2 else reduce_sum(absolute(x), [x.ndim - 1 - (abs(order) == 1)])
+    sizes = singular_values(x) if abs(order) == 2 else reduce_sum(magnitude(x), [x.ndim - 1 - (abs(order) == 1)])
     return _extreme(function, sizes, last, largest=order > 0)
 
 
@@ -77,14 +81,14 @@ def _finish(result: Node, x: Node, axes: Axes, keepdims: bool) -> Tensor:
 @accepts_dims
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """sum(|x|**ord)**(1 / ord) over `axis`. An `ord` of 0 counts the non-zeros, and ±inf takes an extreme."""
-    node = floating(node_of("vector_norm", x))
+    node = inexact(node_of("vector_norm", x))
     axes = normalize_axes("vector_norm", axis, node.ndim)
     return _finish(_vector_norm("vector_norm", node, axes, ord), node, axes, keepdims)
 
 
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """'fro', 'nuc', or the largest (if negative, smallest) column sum (1), singular value (2) or row sum (inf)."""
-    node = float_matrices("matrix_norm", x)
+    node = inexact_matrices("matrix_norm", x)
     axes = (node.ndim - 2, node.ndim - 1)
     return _finish(_matrix_norm("matrix_norm", node, axes, ord), node, axes, keepdims)
 
@@ -92,7 +96,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
 @accepts_dims
 def norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     """NumPy's norm: a vector norm over one axis and a matrix norm over two. With no `ord`, the Euclidean length."""
-    node = floating(node_of("norm", x))
+    node = inexact(node_of("norm", x))
     axes = normalize_axes("norm", axis, node.ndim)
     if ord is None or len(axes) == 1:
         return _finish(_vector_norm("norm", node, axes, 2 if ord is None else ord), node, axes, keepdims)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from gradkiln.core.basics import require_real
 from gradkiln.core.node import Node
-from gradkiln.tensors.operands import floating, node_of
+from gradkiln.tensors.operands import inexact, node_of
 
 
 def check_matrices(function: str, x: Node, *, square: bool = False) -> Node:
@@ -15,5 +16,9 @@ def check_matrices(function: str, x: Node, *, square: bool = False) -> Node:
     return x
 
 
+def inexact_matrices(function: str, data: Any, *, square: bool = False) -> Node:
+    return inexact(check_matrices(function, node_of(function, data), square=square))
+
+
 def float_matrices(function: str, data: Any, *, square: bool = False) -> Node:
-    return floating(check_matrices(function, node_of(function, data), square=square))
+    return require_real(function, inexact_matrices(function, data, square=square))

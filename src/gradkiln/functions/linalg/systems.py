@@ -7,16 +7,20 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradkiln.core.basics import broadcast_to, reshape
-from gradkiln.core.node import Node
+from gradkiln.core.basics import broadcast_to, cast, reshape
+from gradkiln.core.dtypes import is_complex
+from gradkiln.core.node import Node, apply_many
 from gradkiln.core.shapes import broadcast_shapes
-from gradkiln.functions.linalg.operands import check_matrices, float_matrices
+from gradkiln.functions.linalg.operands import check_matrices, inexact_matrices
 from gradkiln.primitives.arrays.movement import move_axis
+from gradkiln.primitives.complexes import factors, real_forms
+from gradkiln.primitives.complexes.real_forms import through_real_form
+from gradkiln.primitives.elementwise.transcendental import exp
 from gradkiln.primitives.linalg import determinants, exponential
 from gradkiln.primitives.linalg import systems as systems
-from gradkiln.primitives.linalg.matrices import as_column, identity_like, product
+from gradkiln.primitives.linalg.matrices import as_column, identity_like, product, triangle
 from gradkiln.tensors.arguments import derived
-from gradkiln.tensors.operands import floating, node_of, promoted
+from gradkiln.tensors.operands import inexact, node_of, promoted
 from gradkiln.tensors.tensor import Tensor, wrap
 
 
@@ -26,7 +30,7 @@ class SlogdetResult(NamedTuple):
 
 
 def solve_stacks(function: str, solver: Callable[[Node, Node], Node], matrix: Any, sides: Any) -> Tensor:
-    a, given = promoted(function, matrix, sides, floats=True)
+    a, given = promoted(function, matrix, sides, floats=True, or_complex=True)
     size = check_matrices(function, a, square=True).shape[-1]
     b = as_column(given) if given.ndim == 1 else given
     if b.ndim < 2 or b.shape[-2] != size:
@@ -46,13 +50,16 @@ def solve_stacks(function: str, solver: Callable[[Node, Node], Node], matrix: An
 
 def solve(a: Any, b: Any, /) -> Tensor:
     """x with a @ x = b, where `b` is one vector or a stack of matrices. A singular matrix gives NaN."""
-    return solve_stacks("solve", systems.solve, a, b)
+    return solve_stacks("solve", real_forms.solve, a, b)
 
 
 def solve_triangular(a: Any, b: Any, /, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
     """`solve` for the upper or `lower` triangle of `a`; the rest is not read. A zero on the diagonal gives NaN."""
 
     def solver(matrix: Node, sides: Node) -> Node:
+        if is_complex(matrix.dtype):
+            own = triangle(matrix, lower=bool(lower), strict=bool(unit_diagonal))
+            return real_forms.solve(own + identity_like(own) if unit_diagonal else own, sides)
         return systems.solve_triangular(matrix, sides, lower=bool(lower), unit=bool(unit_diagonal))
 
     return solve_stacks("solve_triangular", solver, a, b)
@@ -60,17 +67,23 @@ def solve_triangular(a: Any, b: Any, /, *, lower: bool = False, unit_diagonal: b
 
 def inv(x: Any, /) -> Tensor:
     """The inverse. A singular matrix gives NaN."""
-    return wrap(systems.inverse(float_matrices("inv", x, square=True)))
+    return wrap(through_real_form(systems.inverse, inexact_matrices("inv", x, square=True)))
 
 
 def det(x: Any, /) -> Tensor:
-    """The determinant. Its derivatives of every order are right at singular matrices too."""
-    return wrap(determinants.det(float_matrices("det", x, square=True)))
+    """The determinant. Its derivatives of every order are right at real singular matrices too."""
+    node = inexact_matrices("det", x, square=True)
+    if not is_complex(node.dtype):
+        return wrap(determinants.det(node))
+    sign, logarithm = apply_many(factors.SLOGDET, [node])
+    return wrap(sign * cast(exp(logarithm), node.dtype))
 
 
 def slogdet(x: Any, /) -> SlogdetResult:
     """The determinant's sign and the logarithm of its size: 0 and -inf for a singular matrix."""
-    return SlogdetResult(*map(wrap, determinants.slogdet(float_matrices("slogdet", x, square=True))))
+    node = inexact_matrices("slogdet", x, square=True)
+    found = apply_many(factors.SLOGDET, [node]) if is_complex(node.dtype) else determinants.slogdet(node)
+    return SlogdetResult(*map(wrap, found))
 
 
 def matrix_power(x: Any, n: int, /) -> Tensor:
@@ -81,7 +94,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     except TypeError:
         raise TypeError(f"matrix_power: got the exponent {n!r}; pass a Python integer") from None
     if n < 0:
-        base, n = systems.inverse(floating(base)), -n
+        base, n = through_real_form(systems.inverse, inexact(base)), -n
     result = base if n else identity_like(base)
     for bit in f"{n:b}"[1:]:
         result = product(result, result, base) if bit == "1" else product(result, result)
@@ -90,4 +103,4 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
 
 def expm(x: Any, /) -> Tensor:
     """The matrix exponential. A matrix that holds NaN or an infinity gives NaN."""
-    return wrap(exponential.expm(float_matrices("expm", x, square=True)))
+    return wrap(through_real_form(exponential.expm, inexact_matrices("expm", x, square=True)))

@@ -7,8 +7,9 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _TOP_LEVEL = {
-    "fft complex64 complex128": "complex numbers and FFT are out of scope; use NumPy's or SciPy's",
-    "float16 bfloat16 half": "there is no half precision; use gk.float32",
+    "complex polar view_as_complex": "write x + 1j * y, or size * gk.exp(1j * angle)",
+    "view_as_real": "use gk.stack([z.real, z.imag], axis=-1)",
+    "half": "use gk.float16",
     "float": "use gk.float32",
     "double": "use gk.float64",
     "long": "use gk.int64",
@@ -45,7 +46,6 @@ _TENSOR = {
     "values indices": "x.max(1) gives values alone, as in NumPy; for both use gk.max_with_index(x, axis=1), "
     "gk.min_with_index, or gk.sort and gk.argsort",
     "unique": "use gk.unique_values(x) or gk.unique_counts(x)",
-    "half bfloat16": "there is no half precision; use x.float()",
     "type": "read x.dtype, and convert with x.to(dtype)",
     "new": "use x.new_zeros(shape) or x.new_tensor(data)",
     "fill": "use x.fill_(value)",
@@ -67,7 +67,6 @@ _ADVICE = {
     "gradkiln": _TOP_LEVEL,
     "Tensor": _TENSOR,
     "Module": {
-        "half bfloat16": "there is no half precision; use model.float()",
         "compile": "put @gk.jit on the whole training step",
         "register_backward_hook": "use register_full_backward_hook",
     },
@@ -80,7 +79,7 @@ _ADVICE = {
         "key PRNGKey split": "there are no keys; call gk.random.seed(n) once, and every draw is new",
     },
     "gradkiln.linalg": {
-        "eig eigvals": "there are no complex numbers; for a symmetric matrix use eigh or eigvalsh",
+        "eig eigvals": "only symmetric and Hermitian matrices are supported; use eigh or eigvalsh",
         "lu": "use lu_factor",
         "matrix_exp": "use expm",
         "cholesky_solve": "use cho_solve((factor, True), b) for a lower factor",

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.context import context
-from gradkiln.core.dtypes import float32, float64, is_float, is_integer
-from gradkiln.functions import namespace, products
+from gradkiln.core.dtypes import float32, float64, is_differentiable, is_float, is_integer
+from gradkiln.functions import fourier, namespace, products
 from gradkiln.functions.linalg import decompositions, elements, norms, systems
 from gradkiln.tensors.operands import Scalar, is_weak, node_of
 from gradkiln.tensors.tensor import Tensor, read, value_of, wrap
@@ -119,7 +119,8 @@ def _is_narrower_than_numpys(function: Any, result: Any) -> bool:
 
 
 def _counterpart(function: Any) -> Callable[..., Any] | None:
-    by_name = getattr(namespace, function.__name__, None) if function.__module__ == "numpy" else None
+    home = {"numpy": namespace, "numpy.fft": fourier}.get(function.__module__)
+    by_name = getattr(home, function.__name__, None) if home else None
     return _NOT_BY_NAME.get(function, by_name)
 
 
@@ -162,7 +163,7 @@ def array_function(self: Tensor, function: Any, types: Collection[Any], argument
         else:
             if function in _FAIL_IN_NUMPY and read(result).value is not None and not namespace.isfinite(result).all():
                 function(*_values(positional), **named)  # Callers catch its LinAlgError.
-            has_floats = any(is_float(tensor.dtype) and type(tensor) is not Scalar for tensor in tensors)
+            has_floats = any(is_differentiable(tensor.dtype) and type(tensor) is not Scalar for tensor in tensors)
             if has_floats or not _is_narrower_than_numpys(function, result):
                 return result
 

@@ -117,7 +117,8 @@ class _Methods:
 
 
 _SAME_NAME = {
-    elementwise: "abs acos acosh asin asinh atan atan2 atanh ceil clip conj cos cosh exp expm1 floor floor_divide fmod "
+    elementwise: "abs acos acosh angle asin asinh atan atan2 atanh ceil clip conj cos cosh exp expm1 floor "
+    "floor_divide fmod "
     "isclose isfinite isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum "
     "nan_to_num pow reciprocal relu remainder round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc",
     reductions: "all allclose amax amin any count_nonzero log_softmax logsumexp max mean min nanmean nansum prod "

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkiln.core.basics import cast
 from gradkiln.core.dim import Dim
-from gradkiln.core.dtypes import DType, is_float
+from gradkiln.core.dtypes import DType, float32, float64, is_half
 from gradkiln.core.node import Node, apply, scalar
 from gradkiln.core.primitive import Primitive
 from gradkiln.functions import elementwise, products
@@ -74,7 +74,7 @@ def _operator(function: elementwise.Binary, primitive: Primitive | None, reflect
         if kind is Tensor or kind is Parameter:
             own, kind = read(self), type(other)
             dtype = own.dtype
-            if is_float(dtype):
+            if dtype is float32 or dtype is float64:
                 if kind is Tensor or kind is Parameter:
                     node = read(other)
                     if node.dtype is dtype:
@@ -92,7 +92,7 @@ def store(function: str, x: Tensor, result: Tensor, *, augmented: bool = False) 
     node, (shape, dtype) = read(result), read(x).type
     if node.shape != shape:
         raise ValueError(f"{function}: a result of shape {node.shape} does not fit in {shape}; assign it to a new name")
-    if node.dtype != dtype and not np.can_cast(node.dtype, dtype, "same_kind"):
+    if node.dtype != dtype and not np.can_cast(node.dtype, float32 if is_half(dtype) else dtype, "same_kind"):
         raise TypeError(f"{function}: a result of {node.dtype} does not fit in {dtype}; convert with astype first")
     return mutate(function, x, cast(node, dtype), augmented=augmented)
 

@@ -76,7 +76,7 @@ def _maker(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return method
 
 
-def _conversion(dtype: dtypes.DType) -> Callable[[Tensor], Tensor]:
+def _conversion(dtype: Any) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Tensor:
         return interchange.astype(self, dtype, copy=False)
 
@@ -309,6 +309,8 @@ ALIASES: dict[str, Callable[..., Any]] = {
     "nelement": Methods.numel,
     "float": _conversion(dtypes.float32),
     "double": _conversion(dtypes.float64),
+    "half": _conversion(dtypes.float16),
+    "bfloat16": _conversion("bfloat16"),
     "byte": _conversion(dtypes.uint8),
     "short": _conversion(dtypes.int16),
     "int": _conversion(dtypes.int32),

@@ -19,6 +19,7 @@ from gradkiln.functions.linalg.norms import flat_norm
 from gradkiln.functions.reductions import mean_over
 from gradkiln.nn import sharding
 from gradkiln.nn.arguments import along, float_input, number, weight_for, whole_number
+from gradkiln.primitives.arrays import moments
 from gradkiln.primitives.arrays.movement import size_value
 from gradkiln.primitives.arrays.reductions import reduce_sum, restore_axes
 from gradkiln.primitives.control.host import check
@@ -35,16 +36,8 @@ Standardized = tuple[Node, Node, Node]
 _MORE_VALUES = "use a larger batch, drop a last batch of one, or call model.eval() to predict"
 
 
-def _moments(x: Node, axes: Axes) -> tuple[Node, Node, Node]:
-    """`x` less its mean, the mean and the biased variance, all of the rank of `x`."""
-    kept = kept_shape(x.shape, axes)
-    mean = reshape(mean_over(x, axes), kept)
-    centred = x - mean
-    return centred, mean, reshape(mean_over(centred * centred, axes), kept)
-
-
 def _moments_of_shards(x: Node, axes: Axes, collectives: sharding.Collectives) -> tuple[Node, Node, Node, Node]:
-    """`_moments` of the whole batch of which `x` is a shard, and how many values a channel has there."""
+    """`x` less the mean of the whole batch of which it is a shard; that mean; its variance; and its count."""
     own_count = size_value(math.prod(x.shape[axis] for axis in axes), x.dtype)
     total, count = collectives.add_up([reduce_sum(x, axes), own_count], x.shape[0])
     count = stop_gradient(count)
@@ -62,8 +55,8 @@ def _scaled(function: str, centred: Node, variance: Node, eps: Any) -> Node:
 
 
 def _standardized(function: str, axes: Axes, eps: Any, x: Node) -> Standardized:
-    centred, mean, variance = _moments(x, axes)
-    return _scaled(function, centred, variance, eps), mean, variance
+    scaled, mean, variance = moments.standardize(x, node_of(function, eps, x.dtype), axes)
+    return scaled, mean, variance
 
 
 def _affine(function: str, x: Node, weight: Any, bias: Any, shape: Shape, axis: int) -> Node:

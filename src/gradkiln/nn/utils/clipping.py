@@ -8,11 +8,12 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import default_float, float32, float64
+from gradkiln.core.basics import cast, require_real
+from gradkiln.core.dtypes import default_float, float32, float64, is_complex, is_half
 from gradkiln.core.node import Node, scalar
 from gradkiln.nn import sharding
 from gradkiln.primitives.arrays.reductions import reduce_max, reduce_sum
+from gradkiln.primitives.complexes.parts import magnitude
 from gradkiln.primitives.elementwise.arithmetic import absolute, maximum, minimum
 from gradkiln.primitives.elementwise.transcendental import power, sqrt
 from gradkiln.tensors.autograd import no_grad
@@ -39,6 +40,7 @@ def _gradients(function: str, parameters: Tensor | Iterable[Tensor], limit: Any,
 
 
 def _total_norm(gradients: list[Node], order: float) -> Node:
+    gradients = [magnitude(own) if is_complex(own.dtype) else own for own in gradients]
     dtype = float64 if any(gradient.dtype == float64 for gradient in gradients) else float32
     nodes = [cast(gradient, dtype) for gradient in gradients if 0 not in gradient.shape]
     if not nodes:
@@ -73,7 +75,8 @@ def clip_grad_norm_(
             )
         scale = minimum(node_of("clip_grad_norm_", max_norm, norm.dtype) / (norm + 1e-6), 1)
         for parameter, gradient in gradients.items():
-            set_gradient(parameter, gradient * cast(scale, gradient.dtype))
+            wide = float32 if is_half(gradient.dtype) else gradient.dtype
+            set_gradient(parameter, cast(cast(gradient, wide) * cast(scale, wide), gradient.dtype))
     return wrap(norm)
 
 
@@ -82,5 +85,5 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: Any, for
     gradients = _gradients("clip_grad_value_", parameters, clip_value, foreach)
     with no_grad():
         for parameter, gradient in gradients.items():
-            limit = node_of("clip_grad_value_", clip_value, gradient.dtype)
+            limit = node_of("clip_grad_value_", clip_value, require_real("clip_grad_value_", gradient).dtype)
             set_gradient(parameter, maximum(minimum(gradient, limit), -limit))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import cast, full
-from gradkiln.core.dtypes import float32, is_float, uint64
+from gradkiln.core.dtypes import float32, is_differentiable, part_of, uint64
 from gradkiln.core.node import Node, apply
 from gradkiln.core.primitive import FIRST_OPERAND, SECOND_OPERAND, Primitive, Routine
 from gradkiln.primitives.arrays.movement import concatenate, flip, slice_axis
@@ -37,7 +37,7 @@ def _accumulate(primitive: Primitive, x: Node) -> Node:
     if 0 in x.shape:
         return x
     # Integers wrap, which C only promises for wide unsigned ones.
-    return cast(apply(primitive, (x if is_float(x.dtype) else cast(x, uint64),)), x.dtype)
+    return cast(apply(primitive, (x if is_differentiable(x.dtype) else cast(x, uint64),)), x.dtype)
 
 
 def running_sum(x: Node) -> Node:
@@ -60,9 +60,9 @@ def _delayed(x: Node, first: float) -> Node:
 
 def _evaluate_sum(x: np.ndarray) -> np.ndarray:
     length = x.shape[-1]
-    if x.dtype == float32:
-        return np.cumsum(x, -1, np.float64).astype(float32)
-    if not is_float(x.dtype) or length <= _BLOCK:
+    if part_of(x.dtype) == float32:
+        return np.cumsum(x, -1, np.result_type(x, np.float64)).astype(x.dtype)
+    if not is_differentiable(x.dtype) or length <= _BLOCK:
         return np.cumsum(x, -1, x.dtype)
     # Rounding errors then grow with the size of a block, not with the length.
     padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _BLOCK)])

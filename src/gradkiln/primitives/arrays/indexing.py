@@ -15,7 +15,7 @@ import numpy as np
 from gradkiln.core.basics import broadcast_to, cast, full, reshape, where, zeros
 from gradkiln.core.batching import example_type, with_batch
 from gradkiln.core.dim import has_dims
-from gradkiln.core.dtypes import int64, uint64
+from gradkiln.core.dtypes import float32, int64, is_half, uint64
 from gradkiln.core.node import Node, Type, apply, apply_symbolic
 from gradkiln.core.primitive import FIRST_OPERAND, Primitive
 from gradkiln.core.shapes import Shape, broadcast_shapes
@@ -115,6 +115,8 @@ def _infer_scatter(x: Node, updates: Node, *indices: Node, accumulate: bool) -> 
 
 
 def _evaluate_scatter(x: np.ndarray, updates: np.ndarray, *indices: np.ndarray, accumulate: bool) -> np.ndarray:
+    if accumulate and is_half(x.dtype):
+        return _evaluate_scatter(x.astype(float32), updates.astype(float32), *indices, accumulate=True).astype(x.dtype)
     result = np.array(x, order="C")
     if updates.size == 0:
         return result

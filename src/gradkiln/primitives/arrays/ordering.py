@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from gradkiln.core.basics import cast, reshape, zeros
+from gradkiln.core.basics import cast, require_real, reshape, zeros
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import int64, is_float
 from gradkiln.core.node import Node, Type, apply_many, stop_gradient
@@ -34,7 +34,7 @@ ARGSORT = Primitive(
 
 def argsort(x: Node) -> Node:
     """The positions that put each row in increasing order, equal elements keeping theirs."""
-    return apply_many(ARGSORT, [stop_gradient(x)])[0]
+    return apply_many(ARGSORT, [stop_gradient(require_real("sort", x))])[0]
 
 
 def take_in_rows(x: Node, positions: Node) -> Node:
@@ -51,7 +51,7 @@ def search_sorted(table: Node, values: Node, *, right: bool) -> Node:
 
     A table with more axes has a row for each row of `values`.
     """
-    table, values = stop_gradient(table), stop_gradient(values)
+    table, values = stop_gradient(require_real("searchsorted", table)), stop_gradient(values)
 
     def counts(entry: Node, value: Node) -> Node:
         return ~_precedes(value, entry) if right else _precedes(entry, value)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.basics import broadcast_to, cast, reshape, where
+from gradkiln.core.basics import broadcast_to, cast, require_real, reshape, where
 from gradkiln.core.dim import has_dims
-from gradkiln.core.dtypes import float32, int32, int64, is_float, uint8
+from gradkiln.core.dtypes import float32, int32, int64, is_differentiable, is_float, is_half, part_of, uint8
 from gradkiln.core.node import Node, Type, apply, scalar, stop_gradient
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.shapes import kept_shape, without
@@ -49,15 +49,17 @@ def reduce_sum(x: Node, axes: Sequence[int]) -> Node:
 
 
 def _evaluate_sum(x: np.ndarray, axes: Axes) -> np.ndarray:
+    if is_half(x.dtype):
+        return _evaluate_sum(x.astype(float32), axes).astype(x.dtype)
     # NumPy sums pairwise along the contiguous axis only; along others its error grows with the length.
     if (
         x.size <= _PLAIN_SUM
-        or not is_float(x.dtype)
+        or not is_differentiable(x.dtype)
         or (count := math.prod(map(x.shape.__getitem__, axes))) <= _PLAIN_SUM
     ):
         return np.add.reduce(x, axes, x.dtype)
-    if x.dtype == float32:
-        return np.add.reduce(x, axes, np.float64).astype(float32)
+    if part_of(x.dtype) == float32:
+        return np.add.reduce(x, axes, np.result_type(x, np.float64)).astype(x.dtype)
     if count <= _BLOCK:
         return np.add.reduce(x, axes)
     first, second = np.array_split(x, 2, max(axes, key=x.shape.__getitem__))
@@ -80,11 +82,11 @@ SUM = define_linear(
 
 def reduce_max(x: Node, axes: Sequence[int], *, first: bool = False) -> Node:
     """The derivative is shared among equal maxima, or with `first` goes to the earliest."""
-    return apply(MAX, (x,), {"axes": tuple(sorted(axes)), "first": first}) if axes else x
+    return apply(MAX, (require_real("max", x),), {"axes": tuple(sorted(axes)), "first": first}) if axes else x
 
 
 def reduce_min(x: Node, axes: Sequence[int], *, first: bool = False) -> Node:
-    return apply(MIN, (x,), {"axes": tuple(sorted(axes)), "first": first}) if axes else x
+    return apply(MIN, (require_real("min", x),), {"axes": tuple(sorted(axes)), "first": first}) if axes else x
 
 
 def _attains(x: Node, extreme: Node, axes: Axes) -> Node:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradkiln.core.basics import broadcast_to, where
-from gradkiln.core.dtypes import bool_
+from gradkiln.core.dtypes import bool_, is_complex
 from gradkiln.core.node import Node, scalar
 from gradkiln.core.primitive import ALL_OPERANDS
 from gradkiln.primitives.definition import define_elementwise
@@ -57,7 +57,7 @@ def _select(condition: np.ndarray, chosen: np.ndarray, otherwise: np.ndarray) ->
         return np.where(condition, chosen, otherwise)
     if not chosen.ndim and condition.shape == otherwise.shape and not np.count_nonzero(condition):
         return otherwise.copy("K")  # A guard that nothing trips.
-    if condition.size < _MANY:
+    if condition.size < _MANY or is_complex(chosen.dtype):
         return np.where(condition, chosen, otherwise)
     first, second = (_laid_out_like(condition, choice.view(f"u{chosen.itemsize}")) for choice in (chosen, otherwise))
     if not second.ndim and not second:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import where
+from gradkiln.core.dtypes import is_complex
 from gradkiln.core.node import Node
 from gradkiln.core.primitive import Rule
 from gradkiln.primitives.definition import Elementwise, define_elementwise
@@ -35,13 +36,29 @@ def _sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return odds
 
 
+def _expm1(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """NumPy gives NaN for most complex infinities."""
+    if not is_complex(x.dtype):
+        return np.expm1(x, out)
+    return np.positive(np.where(np.isfinite(x), np.expm1(x), np.exp(x) - 1), out)
+
+
+def _log1p(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """NumPy adds 1 to a complex number first, and so loses the real part near 0."""
+    if not is_complex(x.dtype):
+        return np.log1p(x, out)
+    found = np.array(np.log1p(x))
+    found.real = np.where(abs(x) < 0.5, np.log1p(x.real * (x.real + 2) + x.imag * x.imag) / 2, found.real)
+    return np.positive(found, out)
+
+
 sqrt = define_elementwise(
     "sqrt", np.sqrt, "sqrt{f}({0})", lambda tangent, result, x: tangent / (result + result), cost=6
 )
 exp = _inline("exp", np.exp, lambda tangent, result, x: tangent * result)
-expm1 = _inline("expm1", np.expm1, lambda tangent, result, x: tangent * exp(x))
+expm1 = _inline("expm1", _expm1, lambda tangent, result, x: tangent * exp(x), fills=True)
 log = _inline("log", np.log, lambda tangent, result, x: tangent / x)
-log1p = _inline("log1p", np.log1p, lambda tangent, result, x: tangent / (1 + x))
+log1p = _inline("log1p", _log1p, lambda tangent, result, x: tangent / (1 + x), fills=True)
 tanh = _inline("tanh", np.tanh, lambda tangent, result, x: tangent * (1 - result * result))
 sigmoid = _inline("sigmoid", _sigmoid, lambda tangent, result, x: tangent * (result * (1 - result)), fills=True)
 
@@ -55,9 +72,13 @@ acos = _inline("acos", np.arccos, lambda tangent, result, x: -tangent / sqrt((1 
 atan = _inline("atan", np.arctan, lambda tangent, result, x: tangent / (1 + x * x))
 sinh: Elementwise = _inline("sinh", np.sinh, lambda tangent, result, x: tangent * cosh(x))
 cosh: Elementwise = _inline("cosh", np.cosh, lambda tangent, result, x: tangent * sinh(x))
-asinh = _inline("asinh", np.arcsinh, lambda tangent, result, x: tangent / hypot(x, 1))
+asinh = _inline("asinh", np.arcsinh, lambda tangent, result, x: tangent / _root_of_one_more(x))
 acosh = _inline("acosh", np.arccosh, lambda tangent, result, x: tangent / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = _inline("atanh", np.arctanh, lambda tangent, result, x: tangent / ((1 - x) * (1 + x)))
+
+
+def _root_of_one_more(x: Node) -> Node:
+    return sqrt(1 + x * 1j) * sqrt(1 - x * 1j) if is_complex(x.dtype) else hypot(x, 1)
 
 
 def _direction(side: Node, length: Node) -> Node:

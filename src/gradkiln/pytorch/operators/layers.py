@@ -7,8 +7,9 @@ from typing import Any
 
 from gradkiln.functions import namespace as gk
 from gradkiln.nn.functional.attention import scaled_dot_product_attention
+from gradkiln.primitives.arrays.moments import moments
 from gradkiln.pytorch.operators.table import pulled_back, rule, typed
-from gradkiln.tensors.tensor import Tensor, read
+from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.tensors.writing import assign
 
 Axes = tuple[int, ...]
@@ -16,8 +17,8 @@ _RUNNING = ("running_mean", "running_var")
 
 
 def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    mean = gk.mean(x, axis=axes, keepdims=True)
-    return mean, gk.mean((x - mean) * (x - mean), axis=axes, keepdims=True)
+    mean, variance = map(wrap, moments(read(x), axes))
+    return mean, variance
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

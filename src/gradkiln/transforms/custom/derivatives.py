@@ -16,7 +16,7 @@ from gradkiln.core.node import Node, apply_many, evaluated_call, fresh, placehol
 from gradkiln.core.traversal import ordered
 from gradkiln.primitives.control.custom import CUSTOM
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import node_of
+from gradkiln.tensors.operands import stored_node
 from gradkiln.tensors.scope import Scope, lanes
 from gradkiln.tensors.tensor import Tensor, read
 from gradkiln.transforms.custom.rules import Arguments, ForwardRule, Function, ReverseRule, UserRule
@@ -67,7 +67,7 @@ class _Custom:
         if any(not 0 <= position < len(arguments) for position in self._fixed):
             raise TypeError(f"{self._name}: nondiff_argnums={self._fixed} does not fit {len(arguments)} argument(s)")
         split = Arguments(arguments, self._fixed)
-        operands = [node_of(self._name, array) for array in split.arrays]
+        operands = [stored_node(self._name, array) for array in split.arrays]
         split.arrays = []
         if all(operand.value is not None for operand in operands):
             rule = self._rule_type(self._name, split, self._rules)
@@ -94,7 +94,7 @@ class _Custom:
         inputs = [fresh(operand, 0) for operand in operands]
         with Scope(self._name) if context.scope is not None else nullcontext() as scope:
             leaves, rule.structure = tree.flatten(self._run(rule, inputs))
-            outputs = [node_of(f"{self._name}: its result", leaf) for leaf in leaves]
+            outputs = [stored_node(f"{self._name}: its result", leaf) for leaf in leaves]
         if any(node.value is None for node in outputs) or (scope and (scope.captured or scope.effects)):
             return None
         own = set(inputs)

@@ -289,6 +289,9 @@ class _ProgramWriter:
         if call.routine is not None:
             name = f"gk_{call.routine.name}_{suffix(call.inputs[0].buffer.dtype)}"
             integers = [str(int(value)) for value in call.routine.integers]
+            if call.routine.has_table:
+                table = f"static const int32_t integers[] = {{{', '.join(integers)}}};"
+                return braces("", [table, f"{name}({', '.join(pointers)}, {call.routine.items}, integers);"])
             if call.routine.is_inline:
                 name, integers = self._specialized(call, name, integers), []
             return [f"{name}({', '.join([*pointers, str(int(call.routine.items)), *integers])});"]

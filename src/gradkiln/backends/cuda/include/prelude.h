@@ -21,6 +21,7 @@ typedef unsigned long long uint64_t;
 #endif
 
 #define GK_IN_ORDER (void)0
+#define GK_INDEPENDENT
 #define GK_INLINE static __device__ __forceinline__
 /* No pointer is restrict: a block may read what it wrote earlier, which the read-only cache would miss. */
 #define GK_RESTRICT

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradkiln.compiler.ir.cost import cycles
-from gradkiln.compiler.ir.dependencies import predecessors
+from gradkiln.compiler.ir.dependencies import lazy_predecessors
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import Access, Buffer, Call, Loop, LoopIndex, Parallel, Statement, walk
 from gradkiln.compiler.schedule.parallel.iterations import share_iterations
@@ -65,7 +65,7 @@ def _share_routine(call: Call, target: Target) -> Statement:
 def _divide(block: list[Statement], target: Target, uses: Counter[Buffer]) -> None:
     costs = {statement: cycles(statement) for statement in block}
     total, tuning = sum(costs.values()), target.tuning
-    before = predecessors(block)
+    before = lazy_predecessors(block)
     # A loop can be divided in one way only, by its rows, so everything around it follows that.
     owners: Partition = {}
     carried: set[Buffer] = set()

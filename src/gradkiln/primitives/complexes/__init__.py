@@ -1,0 +1,1 @@
+"""Complex numbers. A cotangent is not conjugated, as in JAX, so holomorphic rules serve both modes."""
