@@ -198,10 +198,10 @@ def test_inputs_are_described_and_checked():
 
 
 def test_all_that_is_unsupported_comes_in_one_error():
-    text = """g (float16[2] x, bool c) => (float[2] y) { a = Unique(x) b = local.Strange(a)
-        y = If(c) <then_branch = t () => (float[2] u) { u = DFT(b) }, else_branch = e () => (float[2] v) {
+    text = """g (string[2] x, bool c) => (float[2] y) { a = Unique(x) b = local.Strange(a)
+        y = If(c) <then_branch = t () => (float[2] u) { u = RoiAlign(b) }, else_branch = e () => (float[2] v) {
             v = Relu <slope = 2> (b) }> }"""
-    with pytest.raises(gk.onnx.UnsupportedError, match=r"DFT, Relu with slope, Unique, data type FLOAT16, local.Str"):
+    with pytest.raises(gk.onnx.UnsupportedError, match=r"Relu with slope, RoiAlign, Unique, data type STRING, local"):
         gk.onnx.load(parse(text))
     assert not gk.onnx.Backend.is_compatible(parse(text))
     with pytest.raises(gk.onnx.UnsupportedError, match="opset 99"):

@@ -14,6 +14,8 @@ import gradkiln as gk
 onnx = pytest.importorskip("onnx")
 
 GROUP = 60
+IN_ANOTHER_PRECISION = r"test_(dft_inverse(_opset19)?|attention_4d_causal_fp16_expanded)$"
+"""We compute in float32. The stored transforms were made in float64, and the attention was rounded at every step."""
 
 
 @pytest.fixture(scope="module")
@@ -51,14 +53,20 @@ def check(case, run, slack):
         if re.match(r"test_(bernoulli|training_dropout(?!_zero))", case.name):
             check_random(case, inputs, results, expected)
             return "random"
-        if re.match(r"test_logsoftmax_small_log_probability.*_expanded", case.name):
+        if re.match(r"test_logsoftmax_small_log_probability(?!_float16).*_expanded", case.name):
             # These graphs take the logarithm of a sum that rounds to 1, so no runtime can reach the stored numbers.
             from onnx.reference import ReferenceEvaluator
 
             names = [entry.name for entry in case.model.graph.input]
             expected, outcome = ReferenceEvaluator(case.model).run(None, dict(zip(names, inputs))), "as the reference"
         for result, stored in zip(results, expected, strict=True):
-            np.testing.assert_allclose(result, stored, case.rtol, case.atol + slack, err_msg=case.name, strict=True)
+            relative, absolute = case.rtol, case.atol + slack
+            if stored.dtype.name == "bfloat16":  # As ONNX's own runner compares them.
+                assert result.dtype == stored.dtype
+                result, stored, relative = result.astype(np.float32), stored.astype(np.float32), max(relative, 2**-6)
+            if re.match(IN_ANOTHER_PRECISION, case.name):
+                absolute, outcome = np.spacing(np.abs(stored).max()), "to the last bit"
+            np.testing.assert_allclose(result, stored, relative, absolute, err_msg=case.name, strict=True)
     return outcome
 
 

@@ -234,6 +234,20 @@ def test_float_weights_train(tmp_path):
     assert [own.grad.shape for own in model.parameters()] == [(50, 33), (50,)]
 
 
+def test_float16_weights(tmp_path):
+    def build(file):
+        x, halves = file.input(3, 33), [random_like(shape, "float16") for shape in ((50, 33), (50,))]
+        weights = [file.add("DEQUANTIZE", [file.constant(array)], array.shape) for array in halves]
+        file.add("FULLY_CONNECTED", [x, *weights], (3, 50), "FullyConnected")
+
+    path, x = saved(build, "float32", tmp_path), random_like((3, 33), "f")
+    for widen, dtype in ((True, gk.float32), (False, gk.float16)):
+        model = gk.tflite.load(path, widen=widen)
+        assert [own.dtype for own in model.parameters()] == [dtype] * 2
+        np.testing.assert_allclose(model(x).detach().numpy(), reference(path)(x)[0], 1e-5, 1e-5, strict=True)
+        assert gk.export_c(model, x, path=tmp_path, target="scalar").constant_bytes == 50 * 34 * dtype.itemsize
+
+
 def test_all_that_is_unsupported_is_listed(tmp_path):
     def build(file):
         x = file.add("SVDF", [file.input(3, dtype="int16")], (3,))

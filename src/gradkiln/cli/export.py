@@ -13,7 +13,7 @@ import numpy as np
 
 from gradkiln.cli.wiring import wired
 from gradkiln.core import dim
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import is_float, is_half
 from gradkiln.formats.kinds import file_kind
 from gradkiln.functions.creation import zeros_like
 from gradkiln.tensors import tree
@@ -38,6 +38,7 @@ def add_command(subparsers: Any) -> None:
     add("--state", metavar="OUTPUT=INPUT", action="append", default=[], help="a result that is the next call's input")
     add("--stream", action="store_true", help="of a recurrent KANN model: one step a call, with the rest as state")
     add("--weights", choices=("const", "file"), default="const", help="in the C file (default), or in one of their own")
+    add("--keep-half", action="store_true", help="of ONNX and TensorFlow Lite: do not widen 16-bit float weights")
     add("--self-test", action="store_true", help="also write a program that checks the C against Python")
     add("--target", default="host", help="the widest processor: host (default), avx512, avx2, sse, neon, wasm, scalar")
     parser.set_defaults(run=run)
@@ -144,8 +145,10 @@ def _open_graph(path: Path, wanted: Sequence[str]) -> tuple[Any, Any]:
     return function, function.inputs
 
 
-def _open_model(kind: str, path: Path, wanted: Sequence[str]) -> tuple[Any, Any]:
-    model = importlib.import_module(f"gradkiln.{kind}").load(path).eval()
+def _open_model(kind: str, path: Path, wanted: Sequence[str], widen: bool) -> tuple[Any, Any]:
+    model = importlib.import_module(f"gradkiln.{kind}").load(path, widen=widen).eval()
+    if not widen and not any(is_half(tensor.dtype) for tensor in model.state_dict().values()):
+        raise ValueError("export: got --keep-half, but the file has no float16 or bfloat16 weights; leave it out")
     for name, (scale, zero) in getattr(model, "quantization", {}).items():
         print(f"A byte q of {name!r} stands for (q - {zero}) * {scale:.9g}")
     available = [port.name for port in model.outputs]
@@ -187,6 +190,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"export: {path} holds IDX data; pass a graph file, or an ONNX, TensorFlow Lite or KANN model")
     if arguments.stream and kind != "kann":
         raise ValueError("export: --stream is for KANN models; for other formats use --state OUTPUT=INPUT")
+    if arguments.keep_half and kind not in ("onnx", "tflite"):
+        raise ValueError("export: --keep-half is for ONNX and TensorFlow Lite models; other files keep their types")
     if arguments.output and kind == "kann":
         raise ValueError("export: a KANN model's outputs have no names and are all kept; leave --output out")
     if arguments.state and kind == "kann":
@@ -202,7 +207,10 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         carried = [name for text in arguments.state for name in text.split("=")[:1]]
         wanted = list(dict.fromkeys(arguments.output + carried)) if arguments.output else []
-        model, inputs = _open_model(kind, path, wanted) if kind in ("onnx", "tflite") else _open_graph(path, wanted)
+        if kind in ("onnx", "tflite"):
+            model, inputs = _open_model(kind, path, wanted, not arguments.keep_half)
+        else:
+            model, inputs = _open_graph(path, wanted)
     most = _numbers("--max-size", arguments.max_size)
     axes, examples = _dynamic_axes(inputs, most), _examples(inputs, arguments, most)
     function = _Stream(model, list(examples.values())) if arguments.stream else model

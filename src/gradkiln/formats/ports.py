@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln.core.dtypes import DType, is_float, is_integer
+from gradkiln.core.basics import cast
+from gradkiln.core.dtypes import DType, float32, is_float, is_half, is_integer
 from gradkiln.core.node import Node
 from gradkiln.nn.module import Module
 from gradkiln.primitives.control.host import check
@@ -62,6 +63,11 @@ class LoadedModule(Module):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))}))"
+
+
+def as_weight(node: Node, dtype: DType) -> Node:
+    """In the type that the file computes in. Halves wait for their reader, so that they are not all wide at once."""
+    return node if is_half(node.dtype) and dtype == float32 else cast(node, dtype)
 
 
 def _conforming(model: str, port: Port, value: Any) -> Node:

@@ -11,6 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from gradkiln.formats.onnx.graph import Graph, Reader
+from gradkiln.formats.onnx.halves import follow_halves
 from gradkiln.formats.onnx.module import OnnxModule
 from gradkiln.formats.onnx.values import UnsupportedError
 from gradkiln.functions import namespace as gk
@@ -84,4 +85,7 @@ class Backend(base.Backend):
         graph = Graph(helper.make_graph([node], "node", [], []), reader, list(filter(None, node.output)))
         reader.finish()
         graph.inputs = list(filter(None, node.input))
-        return _named(graph.outputs, graph.call({}, True, *map(gk.asarray, inputs)))
+        tensors = list(map(gk.asarray, inputs))
+        halves = follow_halves(graph, {name: tensor.dtype for name, tensor in zip(graph.inputs, tensors)})
+        results = zip(graph.call({}, True, *tensors), map(halves.get, graph.outputs))
+        return _named(graph.outputs, [own if half is None else gk.astype(own, half) for own, half in results])

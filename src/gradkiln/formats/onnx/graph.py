@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from gradkiln.formats.onnx.operators.table import EXPANDED, NEWEST_OPSET, OPERAT
 from gradkiln.formats.onnx.quantized.definitions import DEFINITIONS, written_out
 from gradkiln.formats.onnx.quantized.groups import grouped
 from gradkiln.formats.onnx.sizes import known_value, with_equal_sizes_merged
-from gradkiln.formats.onnx.values import UnsupportedError, array_of, attribute_value, dtype_of, type_proto
+from gradkiln.formats.onnx.values import UnsupportedError, array_of, attribute_value, dtype_of, type_proto, widened
 from gradkiln.tensors.operands import eagerly
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
@@ -29,6 +29,7 @@ Value = Any
 values inside a loop's body, so shape arithmetic folds there too."""
 
 _SITUATION = ("input_type", "opset", "outputs", "training")
+_KEEP_HALVES = ("Cast", "Gather")  # So of a table of half floats, only the rows that are read are widened.
 
 
 class Reader:
@@ -103,6 +104,7 @@ class Step:
 
     def __call__(self, values: Mapping[str, Value], training: bool) -> list[Value]:
         operands = [values[name] if name else None for name in self.inputs]
+        operands = operands if self.kind in _KEEP_HALVES else list(map(widened, operands))
         try:
             if self._proto is not None:
                 expansion = self._expansion(operands)
@@ -241,9 +243,10 @@ class Graph:
         self.outer_names |= set(self.outputs) - defined
         self.arrange()
 
-    def arrange(self) -> None:
-        """Work out from the steps what runs."""
-        self.plan = grouped(self.steps, self.outputs)
+    def arrange(self, without: Collection[str] = ()) -> None:
+        """Work out from the steps what runs, if the values `without` are given."""
+        steps = [step for step in self.steps if not any(name in without for name in step.outputs)]
+        self.plan = grouped(steps, self.outputs)
         self._last_reader = {name: step for step in self.plan for name in step.reads}
 
     def all_steps(self) -> Iterator[Step]:
@@ -267,7 +270,7 @@ class Graph:
     def call(self, outer: Mapping[str, Value], training: bool, *inputs: Any) -> list[Any]:
         """Run on tensors, as the body of a loop or a branch."""
         given = dict(zip(self.inputs, map(_as_nodes, inputs), strict=True))
-        return list(map(_as_tensors, self.run(given, training, outer)))
+        return [_as_tensors(widened(value)) for value in self.run(given, training, outer)]
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:

@@ -13,15 +13,16 @@ import numpy as np
 import onnx
 
 from gradkiln.core.basics import cast
-from gradkiln.core.dtypes import DType, float32, is_float
-from gradkiln.core.node import constant, stop_gradient
+from gradkiln.core.dtypes import DType, float32, is_float, is_half
+from gradkiln.core.node import Node, constant, stop_gradient
 from gradkiln.formats.onnx.file import check_text, inlined, read_model, reading
 from gradkiln.formats.onnx.graph import Graph, Reader
+from gradkiln.formats.onnx.halves import follow_halves, take_half_constants, widen_constants
 from gradkiln.formats.onnx.operators.table import EXPANDED, OPERATORS
 from gradkiln.formats.onnx.quantized.definitions import DEFINITIONS
 from gradkiln.formats.onnx.quantized.groups import Group
-from gradkiln.formats.onnx.values import UnsupportedError, dtype_of
-from gradkiln.formats.ports import LoadedModule, Port
+from gradkiln.formats.onnx.values import UnsupportedError, stored_dtype_of, widened
+from gradkiln.formats.ports import LoadedModule, Port, as_weight
 from gradkiln.formats.storage import PathLike
 from gradkiln.graph.naming import attach
 from gradkiln.tensors.operands import Parameter, eagerly
@@ -40,7 +41,12 @@ def _port(entry: onnx.ValueInfoProto) -> Port:
         size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or None
         for size in described.shape.dim
     ]
-    return Port(entry.name, tuple(sizes) if described.HasField("shape") else None, dtype_of(described.elem_type))
+    shape = tuple(sizes) if described.HasField("shape") else None
+    return Port(entry.name, shape, stored_dtype_of(described.elem_type))
+
+
+def _as_declared(node: Node, port: Port) -> Node:
+    return cast(node, port.dtype) if is_half(port.dtype) and is_float(node.dtype) else widened(node)
 
 
 def _read_graph(name: str, model: onnx.ModelProto, folder: Path | None) -> tuple[Graph, dict[str, Port]]:
@@ -62,6 +68,8 @@ def _read_graph(name: str, model: onnx.ModelProto, folder: Path | None) -> tuple
             f"the model reads {sorted(graph.outer_names)} before any node makes them; "
             "it is damaged or out of order, and onnx.checker.check_model tells more"
         )
+    if any(step.kind == "CastLike" for step in graph.all_steps()):
+        follow_halves(graph, {name: ports[name].dtype for name in graph.inputs})
     return graph, ports
 
 
@@ -104,7 +112,9 @@ class OnnxModule(LoadedModule):
 
     _format = "ONNX"
 
-    def __init__(self, model: PathLike | onnx.ModelProto, trainable: Collection[str] | None = None) -> None:
+    def __init__(
+        self, model: PathLike | onnx.ModelProto, trainable: Collection[str] | None = None, widen: bool = True
+    ) -> None:
         super().__init__()
         if isinstance(model, onnx.ModelProto):
             name, folder = f"the graph {model.graph.name!r}", None
@@ -116,12 +126,15 @@ class OnnxModule(LoadedModule):
         self._graph = graph
         self.inputs = tuple(ports[name] for name in graph.inputs)
         self.outputs = tuple(ports[name] for name in graph.outputs)
-        self._weights: dict[str, tuple[tuple[str, ...], DType]] = {}  # Each one's attributes, and its type in the file.
+        self._weights: dict[
+            str, tuple[tuple[str, ...], DType]
+        ] = {}  # Each one's attributes, and its type in arithmetic.
         self._statistics: list[str] = []  # The buffers that take the graph's last, hidden outputs.
         if model.producer_name == "pytorch":
             _untie(graph)
         with eagerly():
-            self._take_weights(trainable)
+            self._take_weights(trainable, widen)
+        widen_constants(graph)
         for step in graph.steps:
             if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
                 for old, new in zip(step.inputs[3:], step.outputs[1:]):
@@ -129,7 +142,7 @@ class OnnxModule(LoadedModule):
                         self._statistics.append(old)
                         graph.outputs.append(new)
 
-    def _take_weights(self, trainable: Collection[str] | None) -> None:
+    def _take_weights(self, trainable: Collection[str] | None, widen: bool) -> None:
         constants = self._graph.constants
         known, fixed = _roles(self._graph)
         known |= _settings_of_bytes(self._graph).difference(trainable or ())
@@ -141,20 +154,27 @@ class OnnxModule(LoadedModule):
             is_weight = array.ndim > 0 and array.size > 0 and bool(np.isfinite(array).all())
             trains = is_weight and name not in fixed if trainable is None else name in trainable
             if trains or is_weight:
-                tensor = wrap(constant(constants.pop(name)))
-                self._weights[name] = attach(self, name, Parameter(tensor) if trains else tensor), array.dtype
+                node = constant(constants.pop(name))
+                self._attach(name, widened(node) if widen else node, trains)
+        if not widen:  # An export would widen a constant.
+            for name, array in take_half_constants(self._graph, known).items():
+                self._attach(name, constant(array), False)
+
+    def _attach(self, name: str, node: Node, trains: bool) -> None:
+        dtype = float32 if is_half(node.dtype) else node.dtype
+        self._weights[name] = attach(self, name, Parameter(wrap(node)) if trains else wrap(node)), dtype
 
     def _weight(self, name: str) -> Tensor:
         return functools.reduce(getattr, self._weights[name][0], self)  # type: ignore[return-value]
 
     def forward(self, /, *positional: Any, **named: Any) -> Any:
         values = self._given(positional, named)
-        values |= {name: cast(read(self._weight(name)), dtype) for name, (_, dtype) in self._weights.items()}
+        values |= {name: as_weight(read(self._weight(name)), dtype) for name, (_, dtype) in self._weights.items()}
         results = self._graph.run(values, self.training)
         if self.training:
             for name, node in zip(self._statistics, results[len(self.outputs) :]):
                 assign(self._weight(name), stop_gradient(cast(node, self._weight(name).dtype)))
-        outputs = tuple(map(wrap, results[: len(self.outputs)]))
+        outputs = tuple(map(wrap, map(_as_declared, results, self.outputs)))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def operator_counts(self) -> dict[str, int]:
@@ -162,15 +182,18 @@ class OnnxModule(LoadedModule):
         return dict(sorted(Counter(step.kind for step in self._graph.all_steps()).items()))
 
 
-def load(path: PathLike | onnx.ModelProto, *, trainable: Collection[str] | None = None) -> OnnxModule:
+def load(
+    path: PathLike | onnx.ModelProto, *, trainable: Collection[str] | None = None, widen: bool = True
+) -> OnnxModule:
     """Read an ONNX model as a module that can be run, differentiated, trained, compiled and exported.
 
     Float initializers become parameters, except scalars, masks with infinities, statistics and whatever decides a
-    shape. `trainable` names the parameters instead. All that is unsupported is listed in one `UnsupportedError`.
+    shape. `trainable` names the parameters instead. Those in float16 and bfloat16 become float32, unless `widen` is
+    false. All that is unsupported is listed in one `UnsupportedError`.
     """
     if isinstance(trainable, str):
         raise TypeError(f"onnx.load: got trainable={trainable!r}; pass a list of names")
-    return OnnxModule(path, trainable)
+    return OnnxModule(path, trainable, widen)
 
 
 def supported_operators() -> list[str]:

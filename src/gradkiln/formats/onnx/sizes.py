@@ -15,7 +15,7 @@ import numpy as np
 from gradkiln.core import dim
 from gradkiln.core.context import context
 from gradkiln.core.dim import Dim, UndecidableError, exposed, has_dims, is_negative, never_negative, plain
-from gradkiln.core.dtypes import DType, is_bool, is_float, is_signed
+from gradkiln.core.dtypes import DType, is_bool, is_float, is_half, is_signed
 from gradkiln.core.node import PLACEHOLDER, Node
 from gradkiln.core.traversal import ordered
 from gradkiln.graph.sizes import is_same, with_shape
@@ -97,6 +97,8 @@ def _despite_unknowns(step: Node, operands: list[Any]) -> np.ndarray | None:
 def _on_sizes(step: Node, operands: list[np.ndarray], may_pin: bool) -> np.ndarray | None:
     """The step in whole numbers and `Dim`s, or None if it needs numbers."""
     name = step.primitive.name
+    if is_half(step.dtype):
+        return None
     floats = [operand for operand in operands if is_float(operand.dtype)]
     if not all(np.isfinite(own).all() and (own == own.round()).all() for own in floats):
         return None

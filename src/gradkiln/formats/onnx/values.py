@@ -12,23 +12,55 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradkiln.core import dtypes
-from gradkiln.core.dtypes import DType
+from gradkiln.core.basics import cast
+from gradkiln.core.dtypes import DType, float32, is_half
+from gradkiln.core.node import Node
 from gradkiln.formats.onnx.external import external_array
 from gradkiln.formats.ports import UnsupportedError as UnsupportedError
 
-TYPE_CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes.ALL}
-_DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in (*dtypes.ALL, dtypes.float16)}
+_DTYPES: dict[int, DType] = {code: dtype for dtype, code in _CODES.items()}
 
 
-def dtype_of(code: int) -> DType:
+def code_of(dtype: DType) -> int:
+    return onnx.TensorProto.BFLOAT16 if dtype.name == "bfloat16" else _CODES[dtype]
+
+
+def stored_dtype_of(code: int) -> DType:
+    if code == onnx.TensorProto.BFLOAT16:
+        return dtypes.bfloat16()
     if code not in _DTYPES:
         is_named = code in onnx.TensorProto.DataType.values()
         raise UnsupportedError(f"data type {onnx.TensorProto.DataType.Name(code) if is_named else code}")
     return _DTYPES[code]
 
 
+def dtype_of(code: int) -> DType:
+    """The type to compute in."""
+    return float32 if is_half(dtype := stored_dtype_of(code)) else dtype
+
+
+def widened(value: Any) -> Any:
+    """A node of half floats as float32, and anything else as it is."""
+    is_narrow = isinstance(value, Node) and value.dtype is not None and is_half(value.dtype)
+    return cast(value, float32) if is_narrow else value
+
+
+def tensor_of(array: np.ndarray, name: str) -> onnx.TensorProto:
+    if array.dtype.name != "bfloat16":
+        return numpy_helper.from_array(array, name)
+    tensor = numpy_helper.from_array(array.view(np.uint16), name)  # Before 1.19, onnx does not know NumPy's type.
+    tensor.data_type = onnx.TensorProto.BFLOAT16
+    return tensor
+
+
 def array_of(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
-    dtype = dtype_of(tensor.data_type)
+    dtype = stored_dtype_of(tensor.data_type)
+    if tensor.data_type == onnx.TensorProto.BFLOAT16:
+        bits = onnx.TensorProto()
+        bits.CopyFrom(tensor)
+        bits.data_type = onnx.TensorProto.UINT16
+        return array_of(bits, folder).view(dtype)
     if min(tensor.dims, default=0) < 0:
         raise ValueError(f"the tensor {tensor.name!r} is damaged: it has the shape {tensor.dims}; use another copy")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -58,6 +90,4 @@ def fraction_of(number: float) -> Fraction:
 
 
 def type_proto(shape: Sequence[Any], dtype: Any) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(
-        TYPE_CODES[dtype], [size if type(size) is int else str(size) for size in shape]
-    )
+    return helper.make_tensor_type_proto(code_of(dtype), [size if type(size) is int else str(size) for size in shape])

@@ -41,6 +41,7 @@ class Slot(NamedTuple):
     scales: np.ndarray  # Empty, unless it is quantised.
     zeros: np.ndarray
     axis: int  # That of the scales, if there are several.
+    is_half: bool  # Whether the file has float16 for this float32.
 
     @property
     def grid(self) -> Grid | None:
@@ -131,9 +132,8 @@ class _Reader:
                 f"the scales or zero points of the tensor {name!r:.80} are wrong",
             )
         varies = tuple(size < 0 for size in signature or shape)
-        return Slot(
-            name, tuple(shape), varies, dtype, value if value is None else value.astype(dtype), scales, zeros, axis
-        )
+        value = value if value is None else value.astype(dtype)
+        return Slot(name, tuple(shape), varies, dtype, value, scales, zeros, axis, kind == "FLOAT16")
 
     def _value(self, tensor: Any, name: str, shape: list[int], stored: np.dtype) -> np.ndarray | None:
         if not tensor.Buffer():

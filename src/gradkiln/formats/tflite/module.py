@@ -14,9 +14,9 @@ import numpy as np
 
 from gradkiln.core.basics import cast
 from gradkiln.core.context import context, pristine
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import float16, is_float
 from gradkiln.core.node import Node, constant, describe_type, placeholder
-from gradkiln.formats.ports import LoadedModule, Port, UnsupportedError
+from gradkiln.formats.ports import LoadedModule, Port, UnsupportedError, as_weight
 from gradkiln.formats.storage import PathLike, read_file
 from gradkiln.formats.tflite import arithmetic, layers, movement  # noqa: F401
 from gradkiln.formats.tflite.file import Model, Slot, Step, read_model, require
@@ -113,7 +113,7 @@ class TfliteModule(LoadedModule):
 
     _format = "TensorFlow Lite"
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, widen: bool = True) -> None:
         super().__init__()
         name = os.fspath(path)
         content = read_file("tflite.load", name, _LARGEST_FILE)
@@ -138,13 +138,14 @@ class TfliteModule(LoadedModule):
         with eagerly():
             for index, slot in model.slots.items():
                 if slot.value is not None and is_float(slot.dtype) and slot.value.size > 1:
-                    self._weights[index] = attach(self, slot.name, Parameter(wrap(constant(slot.value))))
+                    array = slot.value.astype(float16) if slot.is_half and not widen else slot.value
+                    self._weights[index] = attach(self, slot.name, Parameter(wrap(constant(array))))
                     model.slots[index] = slot._replace(value=None)
 
     def forward(self, /, *positional: Any, **named: Any) -> Any:
         model = self._program.model
         values = {
-            index: cast(read(functools.reduce(getattr, path, self)), model.slots[index].dtype)  # type: ignore[arg-type]
+            index: as_weight(read(functools.reduce(getattr, path, self)), model.slots[index].dtype)  # type: ignore[arg-type]
             for index, path in self._weights.items()
         }
         values |= {model.inputs[name]: node for name, node in self._given(positional, named).items()}
@@ -166,7 +167,7 @@ class _Layer(NamedTuple):
         return f"{self.number} {self.step.kind}"
 
     def __call__(self, slots: Mapping[int, Slot], values: Mapping[int, Node]) -> list[Node]:
-        nodes = [values.get(index) for index in self.step.inputs]
+        nodes = [values.get(index) and cast(values[index], slots[index].dtype) for index in self.step.inputs]
         is_constant = all(own is None or (own.value is not None and not own.tracked) for own in nodes)
         # Shapes are computed outside the trace, where they have values.
         with eagerly() if is_constant and context.effects is not None else contextlib.nullcontext():
@@ -182,15 +183,16 @@ class _Program:
         values = {index: constant(slot.value) for index, slot in slots.items() if slot.value is not None} | dict(given)
         for layer in self.layers:
             values.update(zip(layer.step.outputs, layer(slots, values)))
-        return [values[index] for index in self.model.outputs.values()]
+        return [cast(values[index], slots[index].dtype) for index in self.model.outputs.values()]
 
 
-def load(path: PathLike) -> TfliteModule:
+def load(path: PathLike, *, widen: bool = True) -> TfliteModule:
     """Read a float32 or int8 `.tflite` file as a module that can be run, compiled and exported.
 
-    It takes and gives the file's own types. All that is unsupported is listed in one `UnsupportedError`.
+    It takes and gives the file's own types. Weights in float16 become float32, unless `widen` is false. All that is
+    unsupported is listed in one `UnsupportedError`.
     """
-    return TfliteModule(path)
+    return TfliteModule(path, widen)
 
 
 def supported_operators() -> list[str]:

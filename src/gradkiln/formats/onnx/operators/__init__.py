@@ -11,6 +11,7 @@ from gradkiln.formats.onnx.operators import (
     reductions,
     resizing,
     shapes,
+    signals,
     windows,
 )
 
@@ -25,5 +26,6 @@ __all__ = [
     "reductions",
     "resizing",
     "shapes",
+    "signals",
     "windows",
 ]

@@ -11,9 +11,9 @@ import numpy as np
 
 from gradkiln.core import dtypes
 from gradkiln.core.dim import plain
-from gradkiln.core.dtypes import is_float
+from gradkiln.core.dtypes import is_float, is_half
 from gradkiln.formats.onnx.operators.table import choice, operator
-from gradkiln.formats.onnx.values import dtype_of
+from gradkiln.formats.onnx.values import dtype_of, stored_dtype_of
 from gradkiln.functions import namespace as gk
 from gradkiln.nn import functional
 from gradkiln.tensors.tensor import Tensor
@@ -47,13 +47,19 @@ for _name, _function in {"Max": gk.maximum, "Min": gk.minimum, "Sum": gk.add}.it
 operator("Identity")(lambda x: x)
 operator("Where")(lambda condition, x, y: gk.where(condition, x, y))
 operator("Mean")(lambda *parts: _folding(gk.add)(*parts) / len(parts))
-operator("CastLike")(lambda x, like, *, saturate=1, round_mode="up": gk.astype(x, like.dtype))
 
 
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The two settings only concern 8-bit floats, which `dtype_of` refuses."""
-    return gk.astype(x, dtype_of(to))
+    """The two settings only concern 8-bit floats, which are refused. Halves are widened by whatever reads them."""
+    dtype = stored_dtype_of(to)
+    return x if is_half(x.dtype) and dtype == dtypes.float32 else gk.astype(x, dtype)
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, to: int = 0, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`to` comes from `follow_halves`."""
+    return gk.astype(x, stored_dtype_of(to) if to else like.dtype)
 
 
 @operator("Div")

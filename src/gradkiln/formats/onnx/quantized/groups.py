@@ -13,7 +13,7 @@ from gradkiln.core.dtypes import float32, uint8
 from gradkiln.core.node import Node, constant, placeholder
 from gradkiln.formats.onnx.quantized.call import Call, Declined, Stored, known, require
 from gradkiln.formats.onnx.quantized.rules import RULES, WITH_WEIGHTS
-from gradkiln.formats.onnx.values import dtype_of
+from gradkiln.formats.onnx.values import dtype_of, widened
 from gradkiln.primitives.arrays.movement import transpose
 from gradkiln.primitives.quantized.grids import UNBOUNDED, Bounds, Grid, Quantized
 
@@ -80,7 +80,7 @@ class Group:
             if position >= len(names) or not names[position]:
                 return None
             _run(self.sources.get(names[position], []), values, training)
-            return values[names[position]]
+            return widened(values[names[position]])
 
         def run(replaced: dict[int, Node]) -> Node:
             count = max(len(names), max(replaced) + 1)

@@ -1,5 +1,5 @@
 """A traced function as an ONNX graph, with a rule for each primitive. Importing this package enters the rules."""
 
-from gradkiln.formats.onnx.writing import control, elementwise, integers, movement, products
+from gradkiln.formats.onnx.writing import control, elementwise, integers, movement, products, reals
 
-__all__ = ["control", "elementwise", "integers", "movement", "products"]
+__all__ = ["control", "elementwise", "integers", "movement", "products", "reals"]

@@ -8,15 +8,19 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
+from gradkiln.compiler.rewrites.native_types import native_array
 from gradkiln.core.body import Body
+from gradkiln.core.context import pristine
 from gradkiln.core.dim import Dim, UndecidableError
-from gradkiln.core.node import placeholder
+from gradkiln.core.dtypes import is_complex, is_half
+from gradkiln.core.node import Node, Type, placeholder
 from gradkiln.core.shapes import normalize_axis
 from gradkiln.formats.onnx.module import OnnxModule
-from gradkiln.formats.onnx.values import UnsupportedError
+from gradkiln.formats.onnx.values import UnsupportedError, tensor_of
 from gradkiln.formats.onnx.writing.control import guarded
+from gradkiln.formats.onnx.writing.reals import in_real_types
 from gradkiln.formats.onnx.writing.writer import OPSET, Model, described, needed_nodes
 from gradkiln.formats.storage import PathLike, write_atomically
 from gradkiln.graph.capture import plain_call
@@ -149,17 +153,29 @@ def save(
     write_atomically("onnx.save", path, content)
 
 
+def _in_file(given: Node, real: Node) -> Type:
+    return given.type if is_half(given.dtype) else real.type
+
+
 def _graph(model: Model, trace: Trace, weights: list[str], inputs: list[str], outputs: list[str]) -> onnx.GraphProto:
     arrays: dict[str, np.ndarray] = {}
     operands: list[Any] = list(inputs)
     for state, name in zip(trace.state, weights):
         if name in (*inputs, *outputs) or name in arrays:
             name = model.fresh(name)
-        arrays[name] = value_of("onnx.save", state.tensor)
+        array = value_of("onnx.save", state.tensor)
+        arrays[name] = native_array(array) if is_complex(array.dtype) else array
         operands.append(name)
-    body = Body(trace.body.inputs, trace.body.outputs[: len(outputs)], trace.body.effects)
+    given = Body(trace.body.inputs, trace.body.outputs[: len(outputs)], trace.body.effects)
+    with pristine(recording=0):
+        body = in_real_types(given)
+    taken, returned = list(map(_in_file, given.inputs, body.inputs)), list(map(_in_file, given.outputs, body.outputs))
     writer = model.outermost()
-    results = [guarded(writer, result) for result in writer.inline(body, operands)]
+    operands = [writer.cast(name, dtype, node.dtype) for name, (_, dtype), node in zip(operands, taken, body.inputs)]
+    results = [
+        writer.cast(guarded(writer, name), node.dtype, dtype)
+        for name, node, (_, dtype) in zip(writer.inline(body, operands), body.outputs, returned)
+    ]
     if model.problems:
         listed = ", ".join(f"{problem} (at {line})" for problem, line in model.problems.items())
         raise UnsupportedError(
@@ -173,9 +189,9 @@ def _graph(model: Model, trace: Trace, weights: list[str], inputs: list[str], ou
     return helper.make_graph(
         nodes,
         "main",
-        described(inputs, body.input_types[: len(inputs)]),
-        described(outputs, body.output_types),
-        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+        described(inputs, taken[: len(inputs)]),
+        described(outputs, returned),
+        [tensor_of(array, name) for name, array in arrays.items()],
     )
 
 

@@ -16,7 +16,7 @@ from gradkiln.core.context import describe_source, setting
 from gradkiln.core.dim import Dim, has_dims, never_negative
 from gradkiln.core.dtypes import DType, bool_, int64
 from gradkiln.core.node import Node, Type
-from gradkiln.formats.onnx.values import TYPE_CODES, UnsupportedError, type_proto
+from gradkiln.formats.onnx.values import UnsupportedError, code_of, type_proto
 
 OPSET = 18
 
@@ -97,7 +97,7 @@ class Writer:
         return self.many(kind, 1, *inputs, **attributes)[0]
 
     def cast(self, value: Any, source: DType, target: DType) -> str:
-        return self.name(value) if source == target else self.op("Cast", value, to=TYPE_CODES[target])
+        return self.name(value) if source == target else self.op("Cast", value, to=code_of(target))
 
     def in_type(self, wide: DType, node: Node, inputs: Sequence[Node], build: Callable[..., str]) -> str:
         """`build` on the inputs converted to `wide`, with its result in the type of `node`."""
