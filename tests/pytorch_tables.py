@@ -15,7 +15,8 @@ from torch.utils import _pytree as pytree
 import gradkiln as gk
 
 AGREES, REFUSED, WRONG = "agree", "refused", "wrong"
-TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}
+TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8, torch.complex64: 1e-4, torch.complex128: 1e-8}
+TOLERANCES |= {dtype: 8 * torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
 """Relative to an element, or a tenth of this relative to the largest of its tensor and to 1."""
 ILL_CONDITIONED = 100
 
@@ -59,7 +60,8 @@ def copy_of(tensor):
     if tensor.layout is not torch.strided:
         return tensor
     storage, geometry = tensor.untyped_storage().clone(), (tensor.storage_offset(), tensor.shape, tensor.stride())
-    return tensor.new_empty(0).set_(storage, *geometry).requires_grad_(tensor.requires_grad)
+    found = tensor.new_empty(0).set_(storage, *geometry)
+    return (found.conj() if tensor.is_conj() else found).requires_grad_(tensor.requires_grad)
 
 
 def with_gradients(results, sources):
@@ -67,6 +69,7 @@ def with_gradients(results, sources):
     results, sources = pytree.tree_leaves(results), [own for own in sources if own.requires_grad]
     live = [own for own in results if is_tensor(own) and own.requires_grad]
     weights = [(torch.arange(own.numel()) * 3 % 7 - 2.5).to(own.dtype).reshape(own.shape) for own in live]
+    weights = [own * 0.5 + 1j if own.is_complex() else own for own in weights]
     gradients = torch.autograd.grad(live, sources, weights, allow_unused=True) if live and sources else ()
     return [own.detach() if is_tensor(own) else own for own in results], gradients
 
@@ -80,7 +83,7 @@ def assert_agree(found, expected, slack=1):
             assert ours == theirs or (ours != ours and theirs != theirs), f"result {number}: {ours} for {theirs}"
             continue
         relative = tolerance if theirs.dtype in TOLERANCES else 0
-        scale = theirs.detach().nan_to_num(0, 0, 0).abs().numpy().max(initial=1).item() if relative else 0
+        scale = theirs.detach().abs().nan_to_num(0, 0, 0).double().numpy().max(initial=1).item() if relative else 0
         torch.testing.assert_close(
             ours, theirs, rtol=relative, atol=relative * scale / 10, equal_nan=True, msg=f"result {number}: {{}}".format
         )
@@ -101,7 +104,9 @@ def judged(title, compare):
 
 
 def _in_float64(tensor):
-    return tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+    if tensor.dtype not in TOLERANCES:
+        return tensor
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64)).requires_grad_(tensor.requires_grad)
 
 
 def allowing_for_conditioning(compare):
@@ -188,7 +193,7 @@ def _other_values(tensor, other):
         return tensor
     if is_tensor(other) and other.shape == tensor.shape and not other.equal(tensor):
         values = other
-    elif tensor.is_floating_point():
+    elif tensor.dtype in TOLERANCES:
         values = tensor * 0.75
     else:
         values = ~tensor if tensor.dtype is torch.bool else tensor
@@ -247,7 +252,7 @@ def operators():
 def _samples(operator, dtype, seed):
     seed_all(seed)
     is_differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cpu")
-    return list(operator.sample_inputs("cpu", dtype, is_differentiable and dtype.is_floating_point, set_seed=False))
+    return list(operator.sample_inputs("cpu", dtype, is_differentiable and dtype in TOLERANCES, set_seed=False))
 
 
 @quietly
@@ -261,7 +266,7 @@ def is_deterministic(name):
 def _forms(operator, dtype, number, first, second):
     """The cases of one sample: with its gradients, in place, and with `out=`."""
     calls, filled = _template(*[(own.input, own.args, own.kwargs) for own in (first, second)])
-    unique = {} if dtype.is_floating_point else UNIQUE_PARTS_OF_INTEGERS
+    unique = {} if dtype in (torch.float32, torch.float64) else UNIQUE_PARTS_OF_INTEGERS
     part, pure, in_place = unique.get(operator.name, lambda results: results), operator.op, operator.inplace_variant
 
     def call(function, tensors, **more):

@@ -1,8 +1,7 @@
-"""What PyTorch's tables do not try: bad values in a later call, run-time sizes, and half precision."""
+"""What PyTorch's tables do not try: bad values in a later call, and run-time sizes."""
 
 import math
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -268,8 +267,8 @@ def test_distinct_values_follow_each_call():
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (lambda x: torch.fft.rfft(x).abs(), "fft"),
-        (lambda x: (x * 1j).imag, "complex"),
+        (lambda x: x.to(torch.float8_e5m2).float(), "float8_e5m2"),
+        (lambda x: x.view(torch.int32) + 1, "viewed as torch.int32"),
         (with_gradients(lambda x: F.embedding(tensor([1]), x, sparse=True)), "sparse"),
         (with_gradients(lambda x: F.embedding_bag(tensor([[1]]), x, sparse=True)), "sparse"),
         (lambda x: torch.embedding_bag(x, tensor([1, 2]), tensor([0]), mode=1)[2], "_embedding_bag"),
@@ -283,20 +282,3 @@ def test_refusals_name_their_cause(function, name):
 def test_an_offset_into_an_arguments_storage_is_refused():
     with pytest.raises(NotImplementedError, match="storage_offset"):
         gk.jit(lambda x: x.as_strided((2,), (1,), 3))(torch.arange(9.0)[2:])
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-class TestHalfPrecision:
-    def test_rounding_is_exact(self, dtype):
-        bits = (np.arange(0, 2**19, 3, dtype=np.uint32)[:, None] << 13) + np.array([0, 1, 0x1000, 0x1FFF], np.uint32)
-        x = torch.cat([torch.from_numpy(bits.view(np.float32)).flatten(), tensor([math.inf, -math.inf])])
-        both_ways(lambda stage: stage(lambda x: x.to(dtype).float())(x), tolerance=0, traces=1)
-
-    @pytest.mark.parametrize("use", [lambda x: x, lambda x: (x > 0.1).float(), lambda x: (x + 0.1).float()])
-    def test_other_uses_are_refused(self, dtype, use):
-        with pytest.raises(NotImplementedError, match=str(dtype)):
-            gk.jit(lambda x: use(x.to(dtype)))(ROWS)
-
-    def test_python_gets_each_calls_values(self, dtype):
-        values = gk.jit(lambda x: x.to(dtype).tolist())
-        assert [values(tensor([x])) for x in (1.0, 2.0)] == [[1.0], [2.0]]

@@ -15,7 +15,7 @@ from gradkiln.backends.c import toolchain
 
 LEAST_AGREEING = 450
 NUMPY_SAMPLES, NATIVE_SAMPLES = 24, 2
-CANNOT_AGREE = {"LBFGS", "SparseAdam"}  # One searches along a line in Python, and the other needs sparse gradients.
+CANNOT_AGREE = {"LBFGS", "SparseAdam"}  # One searches along a line in Python, and the other's sample calls to_sparse().
 
 
 def on_numpy_alone(function, *arguments):
@@ -48,7 +48,9 @@ def some(names, count):
     return random.Random(0).sample(sorted(names), count)
 
 
-@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 70), (torch.int64, 30), (torch.bool, 20)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "count"), [(torch.float32, 70), (torch.int64, 30), (torch.bool, 20), (torch.complex64, 40)], ids=str
+)
 def test_some_operators(dtype, count):
     found = verdicts(some(tables.operators(), count), operator_verdict, dtype, 2)
     counts = tables.report("Operators", found)
@@ -78,7 +80,9 @@ def test_all_operators():
 
 
 @pytest.mark.tables
-@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.int64, torch.uint8, torch.bool, torch.complex64, torch.bfloat16], ids=str
+)
 def test_all_operators_in_other_types(dtype):
     # In float64 PyTorch's Bessel functions differ from SciPy's in the seventh digit, so they are no reference.
     names = [own for own in tables.operators() if dtype is not torch.float64 or not own.startswith("special.bessel_")]

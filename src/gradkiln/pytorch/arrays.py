@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradkiln.core.dtypes import SUPPORTED, DType
+from gradkiln.core.dtypes import SUPPORTED, DType, bfloat16, float16, uint16
 from gradkiln.core.node import constant
 from gradkiln.core.shapes import Shape
+from gradkiln.pytorch import private
 from gradkiln.tensors.tensor import Tensor
 
-DTYPES = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*SUPPORTED, float16)}
+with contextlib.suppress(ImportError):
+    DTYPES[torch.bfloat16] = bfloat16()
 TORCH_DTYPES = {dtype: own for own, dtype in DTYPES.items()}
+NO_SIGNS = False, False
+_from_numpy = torch.from_numpy  # A trace puts another in its place.
 
 Geometry = tuple[Shape, tuple[int, ...], int]
 """A shape, strides and an offset in a storage, in elements."""
@@ -22,7 +28,8 @@ Geometry = tuple[Shape, tuple[int, ...], int]
 
 def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in DTYPES:
-        raise NotImplementedError(f"jit: {dtype} cannot be compiled; use float32, float64, integers or bools")
+        remedy = "install ml_dtypes" if dtype is torch.bfloat16 else "use a wider type, such as float32 or complex64"
+        raise NotImplementedError(f"jit: {dtype} cannot be compiled; {remedy}")
     return DTYPES[dtype]
 
 
@@ -31,13 +38,36 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """The same memory."""
-    dtype_of(tensor.dtype)
-    return tensor.detach().resolve_conj().resolve_neg().numpy()
+    """The same memory, without the signs that PyTorch applies as it reads."""
+    dtype, bare = dtype_of(tensor.dtype), private.with_signs(tensor.detach(), NO_SIGNS)
+    return bare.view(torch.uint16).numpy().view(dtype) if tensor.dtype is torch.bfloat16 else bare.numpy()
+
+
+def from_array(array: np.ndarray) -> torch.Tensor:
+    """The inverse. PyTorch does not know NumPy's bfloat16."""
+    if array.dtype.kind != "V":
+        return _from_numpy(array)
+    return _from_numpy(array.view(uint16)).view(torch.bfloat16)
+
+
+def signs_of(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Whether it stands for the conjugate of its memory, and whether for the negative."""
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def on_another_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements in the same memory."""
+    return private.with_signs(from_array(array_of(tensor)), signs_of(tensor))
 
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def in_pairs(geometry: Geometry) -> Geometry:
+    """Of complex numbers: that of their parts."""
+    shape, strides, offset = geometry
+    return (*shape, 2), (*[2 * stride for stride in strides], 1), 2 * offset
 
 
 def memory_order(strides: tuple[int, ...]) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ class Assignments:
         if place not in self._reach.lifted:
             return False
         if is_stand_in(self._reach.lifted[place]):  # As in `total += loss.item()`.
-            return is_computed(value) and isinstance(value, float)
+            return is_computed(value) and isinstance(value, type(before) if type(before) is int else float)
         parts = value if type(value) is tuple else [value]
         is_alike = self._reach.lifted[place] is before and type(value) in (type(before), private.Wrapper)
         return is_alike and all(isinstance(own, torch.Tensor) for own in parts)

@@ -15,7 +15,7 @@ from gradkiln.core.context import count_as_library
 from gradkiln.core.node import Node
 from gradkiln.pytorch import files, private
 from gradkiln.pytorch.arrays import array_of as _array_of
-from gradkiln.pytorch.arrays import geometry_of, is_dense
+from gradkiln.pytorch.arrays import from_array, geometry_of, is_dense
 from gradkiln.pytorch.assignments import Assignments
 from gradkiln.pytorch.derivative import Recording
 from gradkiln.pytorch.draws import Seeding, Streams
@@ -23,11 +23,11 @@ from gradkiln.pytorch.interception import Interception, graph_behind
 from gradkiln.pytorch.ledger import Ledger, can_be_an_input
 from gradkiln.pytorch.link import TorchLink
 from gradkiln.pytorch.linking import Linking
-from gradkiln.pytorch.outside import Path, overlap_in_a_write
+from gradkiln.pytorch.outside import Old, Path, overlap_in_a_write
 from gradkiln.pytorch.private import is_being_transformed
 from gradkiln.pytorch.recorder import Recorder
 from gradkiln.pytorch.results import INERT, can_be_remade, is_bare, leaves_of
-from gradkiln.pytorch.values.optimizers import branchless_extremes
+from gradkiln.pytorch.values.optimizers import branchless_extremes, lift_counts
 from gradkiln.pytorch.values.replacements import replacements
 from gradkiln.staging.function import Compiled
 from gradkiln.staging.guests import Guest, Link
@@ -47,7 +47,6 @@ __all__ = ["Session", "array_of", "can_be_an_input", "from_array", "is_being_tra
 guest_packages.add("torch")
 count_as_library(os.path.dirname(torch.__file__))
 private.hide_from_dynamo(Compiled.__call__)
-from_array = torch.from_numpy
 _MOST_PLACES = 10_000
 _IN_A_STEP = "call backward() inside the compiled function"
 
@@ -97,6 +96,9 @@ class Session(Guest):
             stack.enter_context(self.interception.recorder.mode)
             stack.enter_context(self.interception.mode)
             stack.enter_context(branchless_extremes())
+            # Autocast keeps the weights that it has converted. Those must not enter or leave a trace.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
             stack.enter_context(replacements(self.interception.incoming))
             if self.tracer.habits is None:
                 stack.enter_context(private.as_an_export())
@@ -124,6 +126,8 @@ class Session(Guest):
     def lift(self, place: Place) -> Any:
         """A place that has held other tensors before is a run-time input."""
         habits, tensors = self.tracer.habits, _tensors_of(place.value)
+        if habits is not None and getattr(place, "key", None) == "state":
+            lift_counts(self.tracer, place, self.interception.outgoing.pin_for_python)
         if habits is None or not tensors:
             return None
         if len(habits.guests_places) > _MOST_PLACES:
@@ -215,6 +219,15 @@ class Session(Guest):
         if not self.watcher.effects and self.watcher.reach.is_complete and self._assignments.are_all():
             self._live, self._nodes = live, {id(own): ledger.node_of(own) for own in live}
 
+    def _can_leave(self, old: Old, gradient: torch.Tensor) -> bool:
+        """Whether each call can make such a `.grad`."""
+        if gradient.requires_grad or old.path is not None:
+            return not gradient.requires_grad
+        if gradient.is_sparse:
+            memory = None if old.gradient is None else self.ledger.known_memory(old.gradient)
+            return bool(self.interception.recorder.sparse.parts(gradient)) and not (memory and memory.is_read)
+        return not self.ledger.touch(gradient).outside and is_dense(*geometry_of(old.tensor)[:2])
+
     def _note_changes(self) -> None:
         ledger, seen = self.ledger, self.watcher.reach.seen
         for old in dict.fromkeys(ledger.olds.values()):
@@ -223,16 +236,7 @@ class Session(Guest):
                 ledger.note("gives a tensor other memory or another shape, as by assigning to .data", "use copy_()")
             elif old.tensor.grad_fn is not old.grad_fn:
                 ledger.note("changes a tensor from outside in a way that PyTorch differentiates", "use torch.no_grad()")
-            elif (
-                after is not None
-                and after is not old.gradient
-                and (
-                    after.requires_grad
-                    or (
-                        old.path is None and (ledger.touch(after).outside or not is_dense(*geometry_of(old.tensor)[:2]))
-                    )
-                )
-            ):
+            elif after is not None and after is not old.gradient and not self._can_leave(old, after):
                 ledger.note("leaves a .grad that has a graph, or that is another tensor too", "use autograd.grad")
             if old.path is not None and not is_bare(old.given) and self.tracer.habits is not None:
                 if old.leaf is not None:

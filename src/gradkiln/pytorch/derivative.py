@@ -22,6 +22,7 @@ from gradkiln.core.node import Node, placeholder
 from gradkiln.core.traversal import dependents
 from gradkiln.primitives.control.calls import Engine, Runner
 from gradkiln.pytorch import private
+from gradkiln.pytorch.arrays import DTYPES, array_of, from_array
 from gradkiln.pytorch.interception import graph_behind
 from gradkiln.pytorch.ledger import Ledger
 from gradkiln.pytorch.outside import Old
@@ -53,7 +54,8 @@ def _without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 class Recording:
     """`body` goes from the `cotangents` and the trace's inputs to the gradients of the `sources`.
 
-    `followers` has, for each result that others are computed from, the positions of those.
+    `followers` has, for each result that others are computed from, the positions of those. A sparse gradient is two
+    outputs, its indices and its rows. `tables` has the shape of each such gradient, and None for the others.
     """
 
     def __init__(self, ledger: Ledger, results: list[torch.Tensor]) -> None:
@@ -73,7 +75,10 @@ class Recording:
                 found = torch.autograd.grad(results, ends, seeds, allow_unused=True) if ends else ()
             with private.unrecorded():
                 self.sources: list[Old] = [old for old, own in zip(olds, found) if own is not None]
-                self.body = Body([], [ledger.node_of(own) for own in found if own is not None], effects)
+                gradients = [own for own in found if own is not None]
+                self.tables = [own.shape if own.is_sparse else None for own in gradients]
+                parts = [private.sparse_parts(own) if own.is_sparse else [own] for own in gradients]
+                self.body = Body([], [ledger.node_of(part) for own in parts for part in own], effects)
 
 
 def _with_zeros(body: Body, absent: Sequence[bool]) -> Body:
@@ -91,8 +96,8 @@ def _with_zeros(body: Body, absent: Sequence[bool]) -> Body:
 class Derivative:
     """Each of `inputs` is the index of a result that keeps it, or the array of state that the call only reads."""
 
-    def __init__(self, body: Body, inputs: list[Any], sizes: Sizes | None, followers: dict[int, list[int]]) -> None:
-        self.followers = followers
+    def __init__(self, body: Body, inputs: list[Any], sizes: Sizes | None, recording: Recording) -> None:
+        self.followers, self._tables = recording.followers, recording.tables
         self._body, self._inputs, self._sizes = body, inputs, sizes
         self._runner: Any = None
         reached = [dependents(body.nodes, [node]) for node in body.inputs[len(inputs) :]]
@@ -110,7 +115,14 @@ class Derivative:
         runner = self._runner if self._sizes is None else self._runner.at(sizes)
         found = runner.derive(_with_zeros, absent)([*arrays, *cotangents])
         is_reached = [any(own and not flag for own, flag in zip(row, absent)) for row in self._reaches]
-        return [torch.from_numpy(array) if flag else None for array, flag in zip(found, is_reached)]
+        outputs, gradients = zip(map(from_array, found), is_reached), []
+        for shape in self._tables:
+            gradient, flag = next(outputs)
+            if shape is not None:
+                rows, flag = next(outputs)
+                gradient = private.sparse_of(gradient, rows, shape, is_coalesced=False)
+            gradients.append(gradient if flag else None)
+        return gradients
 
 
 class _InnerResult:
@@ -145,7 +157,7 @@ class CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parts: Any, results: list[torch.Tensor], state: list[torch.Tensor], *sources: Any) -> Any:
-        ctx.parts, ctx.blanks = parts, [(tuple(own.shape), own.numpy().dtype) for own in results]
+        ctx.parts, ctx.blanks = parts, [(tuple(own.shape), DTYPES[own.dtype]) for own in results]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*state)
         return tuple(results)
@@ -163,6 +175,7 @@ class CompiledCall(torch.autograd.Function):
             if inner.is_observed() and any(cotangents[at] is not None for at in followers):
                 raise NotImplementedError(_INNER_GRADIENT)
         given = [
-            np.zeros(*blank) if own is None else own.numpy(force=True) for own, blank in zip(cotangents, ctx.blanks)
+            np.zeros(*blank) if own is None else array_of(own.resolve_conj().resolve_neg())
+            for own, blank in zip(cotangents, ctx.blanks)
         ]
         return None, None, None, *derivative.run(engine, arrays, given, [own is None for own in cotangents], sizes)

@@ -23,7 +23,7 @@ def is_like(gradient: Any, owner: torch.Tensor) -> bool:
     return (
         type(gradient) is torch.Tensor
         and is_ordinary(gradient)
-        and not gradient.requires_grad
+        and not (gradient.requires_grad or gradient.is_conj() or gradient.is_neg())
         and (gradient.dtype, gradient.shape) == (owner.dtype, owner.shape)
         and all(size == 1 or a == b for size, a, b in zip(owner.shape, gradient.stride(), owner.stride()))
         and fills_its_storage(gradient)
@@ -75,6 +75,43 @@ class Cell:
             counts = [f"references({own}.tensor)", *private.holders_text(f"{own}.tensor", f"{own}.storage", name)]
             tests += [f"{count} == {expected}" for count, expected in zip(counts, UNHELD[is_there])]
         return " and ".join(tests)
+
+
+class RowCell:
+    """The same for a sparse gradient that one version makes anew on each call. `states` are its indices and rows."""
+
+    def __init__(self, owner: torch.Tensor, example: torch.Tensor) -> None:
+        self.owner, self._is_coalesced = owner, example.is_coalesced()
+        self._types = [(own.shape, own.dtype) for own in private.sparse_parts(example)]
+        self.states = list(map(sharing, self._renew()))
+
+    def _renew(self) -> list[np.ndarray]:
+        with torch.inference_mode(False):
+            indices, rows = (torch.zeros(shape, dtype=dtype, device="cpu") for shape, dtype in self._types)
+            self.tensor = private.sparse_of(indices, rows, self.owner.shape, self._is_coalesced)
+        del indices, rows
+        self._parts = private.sparse_parts(self.tensor)
+        self._storages = list(map(private.storage_handle, self._parts))
+        arrays = [storage_array(own.untyped_storage(), tuple(own.shape), DTYPES[own.dtype]) for own in self._parts]
+        self._marks = private.marks_of_sparse(self.tensor, self._parts, self._storages)
+        return arrays
+
+    def is_free(self) -> bool:
+        """Whether nobody holds the tensor or a part of it, or has changed it."""
+        holders = sys.getrefcount(self.tensor), private.use_count(self.tensor)
+        is_unheld = holders == UNHELD[self.owner.grad is self.tensor][:2]
+        return is_unheld and private.marks_of_sparse(self.tensor, self._parts, self._storages) == self._marks
+
+    def prepare(self, **how: bool) -> None:
+        if not self.is_free():
+            for state, array in zip(self.states, self._renew()):
+                state._node = constant(array)
+                ring_cell(state)
+
+    def readiness(self, name: Callable[[object], str], *, is_there: bool, **how: bool) -> str:
+        return " and ".join(
+            [f"{name(self.owner)}.grad is {name(self)}.tensor"] * is_there + [f"{name(self.is_free)}()"]
+        )
 
 
 def cell_of(owner: torch.Tensor) -> Cell:

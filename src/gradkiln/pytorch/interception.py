@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from gradkiln.core.dim import UndecidableError
-from gradkiln.pytorch import private
+from gradkiln.pytorch import private, sparse
 from gradkiln.pytorch.arrays import DTYPES, is_ordinary
 from gradkiln.pytorch.recorder import Recorder, tensors_in
 from gradkiln.pytorch.sizes import Sized, size_of, symbol_for
@@ -18,7 +18,7 @@ from gradkiln.pytorch.substitutes.control import CONTROL
 from gradkiln.pytorch.substitutes.spellings import SPELLINGS
 from gradkiln.pytorch.values.incoming import MAKE_TENSORS, ONE_OPERATION, TAKE_TENSORS, Incoming, stem_of
 from gradkiln.pytorch.values.indices import index
-from gradkiln.pytorch.values.outgoing import READERS, Outgoing
+from gradkiln.pytorch.values.outgoing import READERS, Outgoing, calling_module
 from gradkiln.staging.stand_ins.base import is_stand_in, parts_of
 
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
@@ -88,6 +88,10 @@ class Interception:
             return (out if out.shape == found.shape else out.resize_(found.shape)).copy_(found)
         elif name in SPELLINGS and Sized in map(type, arguments) and "out" not in keywords:
             return SPELLINGS[name](*arguments, **keywords)
+        elif name == "coalesce" and calling_module() in private.OPTIMIZERS_THAT_COALESCE:
+            return self.recorder.sparse.summed_in_each(arguments[0])
+        elif function is torch.embedding and not keywords and _is_sparse_and_padded(*arguments):
+            return sparse.embedding(*arguments[:3])
         elif name.startswith("as_strided"):
             self._check_offset(name, arguments, keywords)
         elif name in _READ_INTEGERS:
@@ -160,6 +164,10 @@ def graph_behind(tensors: Iterable[torch.Tensor]) -> set[Any]:
                 found.add(node)
                 pending.append(node)
     return found
+
+
+def _is_sparse_and_padded(weight: torch.Tensor, indices: Any, padding_row: Any = -1, *flags: bool) -> bool:
+    return flags == (False, True) and padding_row >= 0 and weight.requires_grad and torch.is_grad_enabled()
 
 
 def _is_one_float(value: Any) -> bool:

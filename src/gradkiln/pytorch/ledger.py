@@ -10,13 +10,24 @@ import numpy as np
 import torch
 
 from gradkiln.core import dim
-from gradkiln.core.basics import broadcast_to, zeros
+from gradkiln.core.basics import broadcast_to, cast, zeros
 from gradkiln.core.context import context
 from gradkiln.core.dim import UndecidableError, has_dims
+from gradkiln.core.dtypes import DType, is_bool, is_complex
 from gradkiln.core.node import IDENTITY, Node, apply_symbolic, constant
+from gradkiln.primitives.complexes import parts
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import DTYPES, array_of, dtype_of, geometry_of, is_dense, is_ordinary, storage_array
-from gradkiln.pytorch.halves import converted
+from gradkiln.pytorch.arrays import (
+    DTYPES,
+    array_of,
+    dtype_of,
+    from_array,
+    geometry_of,
+    is_dense,
+    is_ordinary,
+    on_another_storage,
+    storage_array,
+)
 from gradkiln.pytorch.memory import Memory, View
 from gradkiln.pytorch.outside import Old, Path, gradient_memory, passed_memory, state_memory
 from gradkiln.pytorch.sizes import Sized, real_of, sized
@@ -34,6 +45,17 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, Sized)
 def can_be_an_input(tensor: Any) -> bool:
     """Whether any other tensor of its shape and type could take its place."""
     return type(tensor) is torch.Tensor and is_ordinary(tensor) and tensor.dtype in DTYPES and not vars(tensor)
+
+
+def _converted(node: Node, dtype: DType) -> Node:
+    """PyTorch drops an imaginary part."""
+    return cast(node if is_complex(dtype) or is_bool(dtype) else parts.real(node), dtype)
+
+
+def _signed(node: Node, tensor: torch.Tensor) -> Node:
+    """From what its memory holds to what the tensor stands for, and back."""
+    node = parts.conjugate(node) if tensor.is_conj() else node
+    return -node if tensor.is_neg() else node
 
 
 class NeedsTheWholeTrace(BaseException):
@@ -87,6 +109,8 @@ class Ledger:
         if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             self.refuse(f"a {type(tensor).__name__} cannot be compiled; use plain tensors")
         if not is_ordinary(tensor):
+            if tensor.is_sparse:
+                self.refuse("a sparse tensor can be compiled only as the .grad of an embedding; use to_dense()")
             kind = f"tensor on {tensor.device}" if not tensor.is_cpu else "sparse, nested or quantised tensor"
             self.refuse(f"PyTorch's {kind} cannot be compiled; use dense tensors on the CPU")
 
@@ -129,7 +153,7 @@ class Ledger:
         # A derivative of the results must end here, though the caller's graph may lead on to the same parameters.
         is_cut = old.grad_fn is not None and path.position is not None and not (habits and habits.sure_effect)
         if varies or is_cut:
-            real = torch.from_numpy(array_of(tensor))
+            real = on_another_storage(tensor)
             old.leaf = old.given = sized(real, View(old.memory, None, ()), read(value).shape) if varies else real
             old.leaf.requires_grad_(old.requires_grad)
             self.watcher.must_undo = True
@@ -172,7 +196,7 @@ class Ledger:
         memory = self.touch(tensor, may_be_a_copy=True)
         if type(tensor) is Sized:
             return tensor.view_
-        if tensor.dtype != memory.dtype:
+        if tensor.dtype.to_real() != memory.dtype.to_real():
             self.refuse(f"{memory.dtype} memory is viewed as {tensor.dtype}, which cannot be compiled")
         self._see_direct_writes(tensor, memory)
         if memory.borrowed is not None and (array := memory.borrowed[0]).tobytes() != memory.borrowed[1]:
@@ -181,7 +205,7 @@ class Ledger:
             raise Unrepeatable("changes a tensor after indexing it with another", "clone() what it takes")
         if memory.lender is not None and memory.lender[0].node() is not memory.lender[1]:
             raise TypeError("jit: the function changes an array that a tensor shares")
-        return memory.view_at(geometry_of(tensor))
+        return memory.view_at(tensor)
 
     def node_of(self, tensor: torch.Tensor) -> Node:
         if private.is_all_zeros(tensor):
@@ -189,8 +213,7 @@ class Ledger:
         view = self.view_of(tensor)
         if view.memory.withheld_by is not None:
             self.refuse(f"this result of {view.memory.withheld_by} is for its backward pass, and cannot be compiled")
-        node = view.read()
-        return -node if tensor.is_neg() else node
+        return _signed(view.read(), tensor)
 
     def before_writing(self, tensor: torch.Tensor) -> None:
         memory = self.touch(tensor, may_be_a_copy=True)
@@ -212,20 +235,20 @@ class Ledger:
     def write(self, tensor: torch.Tensor, node: Node) -> None:
         view = self.view_of(tensor)
         shape = view.read().shape if type(tensor) is Sized else tuple(tensor.shape)
-        view.write(broadcast_to(converted(node, tensor.dtype), shape))
+        view.write(broadcast_to(_signed(_converted(node, dtype_of(tensor.dtype)), tensor), shape))
 
     def adopt(self, real: torch.Tensor, node: Node) -> torch.Tensor:
         """Have a tensor with new memory stand for the node. Gives what PyTorch must get for it."""
         self._require_ordinary(real)
         self.has_recorded = True
-        geometry, node = geometry_of(real), converted(node, real.dtype)
+        geometry, node = geometry_of(real), _signed(_converted(node, dtype_of(real.dtype)), real)
         if (dim.bind(node.shape, context.sizes.sizes) if context.sizes else node.shape) != geometry[0]:
             raise RuntimeError(f"jit: PyTorch gives shape {geometry[0]} here, but its translation {node.shape}")
         memory = Memory(wrap(node), geometry, real.dtype)
         if not is_dense(*geometry[:2]) and real.numel() and not has_dims(node.shape):
             count = real.untyped_storage().nbytes() // real.itemsize
             memory = Memory(wrap(zeros((count,), node.dtype)), ((count,), (1,), 0), real.dtype)
-            memory.view_at(geometry).write(node)
+            memory.view_at(real).write(node)
         self._memories[real.untyped_storage()] = memory
         is_sized = has_dims(node.shape) and not private.is_all_zeros(real)
         return sized(real, View(memory, None, ()), node.shape) if is_sized else real
@@ -254,14 +277,14 @@ class Ledger:
     def adopt_view(self, real: torch.Tensor, view: View, *, is_sized: bool) -> torch.Tensor:
         if is_sized:
             return sized(real, view, view.read().shape)
-        view.memory.remember(geometry_of(real), view)
+        view.memory.remember(real, view)
         if view.memory.outside is not None and id(real) not in self.olds:
             self._new[id(real)] = real
         return real
 
     def made(self, array: np.ndarray, node: Node) -> torch.Tensor:
         """A new tensor with this call's elements."""
-        return self.adopt(torch.from_numpy(np.array(array, node.dtype)).clone(), node)
+        return self.adopt(from_array(np.array(array, node.dtype)).clone(), node)
 
     def value_of(self, tensor: torch.Tensor) -> np.ndarray:
         """A copy of this call's elements."""

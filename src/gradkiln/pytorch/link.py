@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import memory_order, span_of
+from gradkiln.pytorch.arrays import NO_SIGNS, array_of, memory_order, signs_of, span_of
 from gradkiln.pytorch.derivative import Derivative, with_graph
 from gradkiln.pytorch.draws import Seeding
-from gradkiln.pytorch.gradients import UNHELD, Cell
+from gradkiln.pytorch.gradients import UNHELD, Cell, RowCell
 from gradkiln.pytorch.outside import Path
 from gradkiln.staging.guests import FileNotes, Link
 from gradkiln.staging.python.places import Place
@@ -36,6 +36,7 @@ class Input(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     layout: Any
+    signs: tuple[bool, bool]
     has_gradient: bool | None
     pinned: torch.Tensor | None  # The function also reaches it in another way.
 
@@ -45,7 +46,7 @@ class Gradient(NamedTuple):
 
     owner: torch.Tensor
     before: Any  # Whether `.grad` must be there, or the very tensor that it must be.
-    cell: Cell | None
+    cell: Cell | RowCell | None
     is_read: bool
     is_replaced: bool
     is_cleared: bool
@@ -191,7 +192,10 @@ class TorchLink(Link):
         self._test_overlaps(used, writer)
         arrays: dict[int, str] = {}
         for own in self.inputs:
-            array = f"{found[own.path]}{'.detach()' * own.requires_grad}.numpy()"
+            array = f"{found[own.path]}{'.detach()' * own.requires_grad}.numpy()"  # It refuses signs.
+            if own.signs != NO_SIGNS or writer.trace.body.inputs[own.path.slot].dtype.kind == "V":
+                require(f"{name(signs_of)}({found[own.path]}) == {own.signs}")
+                array = f"{name(array_of)}({found[own.path]})"
             arrays |= dict.fromkeys([own.path.slot, *[twin.slot for twin in own.twins]], array if own.is_used else "")
         return arrays
 
@@ -224,14 +228,14 @@ class TorchLink(Link):
         arrays = None if self.derivative is None else self.derivative.gather(results)
         for index in self.converted:
             array = results[index]._node.value
-            results[index] = torch.from_numpy(array.transpose(self.orders[index]) if index in self.orders else array)
+            results[index] = self.convert(array.transpose(self.orders[index]) if index in self.orders else array)
         results.append(inputs)  # For the makers.
 
         def found(way: Way) -> torch.Tensor:
             return inputs[way] if isinstance(way, Path) else way
 
         for path, index in self.writes:
-            inputs[path].detach().numpy()[...] = results[index]._node.value
+            array_of(inputs[path])[...] = results[index]._node.value
             private.increment_versions([inputs[path]])
         for way, flag in self.flags:
             found(way).requires_grad_(flag)

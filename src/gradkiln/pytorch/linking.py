@@ -17,9 +17,9 @@ from gradkiln.core.node import PLACEHOLDER, Node
 from gradkiln.core.shapes import inverse_permutation
 from gradkiln.primitives.arrays.movement import transpose
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import dtype_of, geometry_of, memory_order
+from gradkiln.pytorch.arrays import NO_SIGNS, from_array, geometry_of, in_pairs, memory_order, signs_of
 from gradkiln.pytorch.derivative import Derivative, Recording
-from gradkiln.pytorch.gradients import cell_of
+from gradkiln.pytorch.gradients import RowCell, cell_of
 from gradkiln.pytorch.ledger import Ledger
 from gradkiln.pytorch.link import Gradient, Input, TorchLink, Way, layout_of
 from gradkiln.pytorch.memory import Memory, View
@@ -47,10 +47,15 @@ def _gradient(way: Way, call: Call) -> Any:
     return _found(way, call).grad
 
 
-def _view(base: Maker, geometry: Any, start: int | None, is_detached: bool, call: Call) -> torch.Tensor:
+def _view(base: Maker, geometry: Any, is_complex: bool, signs: Any, start: int | None, call: Call) -> torch.Tensor:
     """`start` is where the base began in the trace, if it may begin elsewhere now."""
-    whole = base(call).detach() if is_detached else base(call)
-    return whole.as_strided(*geometry[:2], geometry[2] + (0 if start is None else whole.storage_offset() - start))
+    whole = private.with_signs(base(call).detach(), NO_SIGNS)
+    shift = 0 if start is None else whole.storage_offset() - start
+    if whole.is_complex():
+        whole, shift = torch.view_as_real(whole), 2 * shift
+    shape, strides, offset = in_pairs(geometry) if is_complex else geometry
+    found = whole.as_strided(shape, strides, offset + shift)
+    return private.with_signs(torch.view_as_complex(found) if is_complex else found, signs)
 
 
 class Linking:
@@ -76,6 +81,8 @@ class Linking:
             order = tuple(next(places) if axis in moving else axis for axis in range(node.ndim))
             index = self._indices[key] = self.outputs.add(transpose(node, order))
             self.link.converted.add(index)
+            if node.dtype.kind == "V":
+                self.link.convert = from_array
             if moving != sorted(moving):
                 self.link.orders[index] = inverse_permutation(order)
         return self._indices[key]
@@ -90,7 +97,6 @@ class Linking:
 
     def source_of(self, tensor: torch.Tensor) -> int | Maker:
         """The result that a tensor is, or what makes it."""
-        dtype_of(tensor.dtype)  # Half precision cannot leave the trace.
         if self.is_for_a_file:
             return self.outputs.add(self.ledger.node_of(tensor))
         memory, old = self.ledger.touch(tensor, may_be_a_copy=True), self.ledger.olds.get(id(tensor))
@@ -116,9 +122,8 @@ class Linking:
         else:
             self.needs_inputs = True
             base = functools.partial(_found, origin.path or origin.tensor)
-        return functools.partial(
-            _view, base, geometry_of(tensor), memory.geometry[2] if origin is None or origin.path else None, True
-        )
+        start = memory.geometry[2] if origin is None or origin.path else None
+        return functools.partial(_view, base, geometry_of(tensor), tensor.is_complex(), signs_of(tensor), start)
 
     def _tensor_maker(self, tensor: torch.Tensor) -> Maker:
         found = self.source_of(tensor)
@@ -158,7 +163,7 @@ class Linking:
         ]
         self.outputs.arrays.update(own for own in kept if type(own) is int)
         body = Body([*needed, *recording.cotangents], recording.body.outputs, recording.body.effects)
-        link.derivative = Derivative(body, kept, self.tracer.trace.sizes, recording.followers)
+        link.derivative = Derivative(body, kept, self.tracer.trace.sizes, recording)
         link.differentiable, link.sources = list(map(self._own_result, results)), list(map(_way, recording.sources))
         memories = {unchanged[node] for node in needed if node in unchanged}
         link.saved = [old.tensor for old in self.olds if old.memory in memories and old.version is not None]
@@ -166,7 +171,7 @@ class Linking:
     def add_writes(self) -> None:
         link = self.link
         for memory, old in self._replaced.items():
-            memory.view_at(geometry_of(old.before)).write(self.ledger.node_of(old.tensor))
+            memory.view_at(old.before).write(self.ledger.view_of(old.tensor).read())
             link.alone.append(old.tensor)
         for memory in self.ledger.outer_memories:
             origin = memory.outside
@@ -191,13 +196,18 @@ class Linking:
         memory = None if before is None else self.ledger.known_memory(before)
         is_read = memory is not None and memory.outside.cell is not None and (memory.is_read or memory.is_written)
         is_replaced = after is not None and after is not before
-        cell = cell_of(old.tensor) if is_read or is_replaced or self.is_for_a_file else None
-        if cell is not None and is_replaced:
+        is_sparse = is_replaced and after.is_sparse
+        cell: Any = cell_of(old.tensor) if is_read or (is_replaced and not is_sparse) or self.is_for_a_file else None
+        if is_sparse and not self.is_for_a_file:
+            cell = RowCell(old.tensor, after)
+            for state, part in zip(cell.states, private.sparse_parts(after)):
+                self.tracer.scope.write(state, self.ledger.node_of(part))
+        elif is_replaced and not is_sparse:
             self.tracer.scope.write(cell.state, transpose(self.ledger.node_of(after), cell.order))
         is_pinned = (
             before is not None
             and (id(before) in self.seen or old.gradient_is_shared)
-            and not (old.was_cleared and not memory.is_read if memory else False)
+            and not (old.was_cleared and (not memory.is_read if memory else before.is_sparse))
         )
         link.gradients.append(
             Gradient(
@@ -233,8 +243,5 @@ class Linking:
             layout = layout_of(old.before, has_dims(old.memory.value.shape))
             has_gradient = old.gradient is not None if old.has_seen_gradient else None
             pinned = tensor if id(tensor) in self.seen and old.is_used else None
-            link.inputs.append(
-                Input(
-                    path, old.twins, old.is_used, old.requires_grad, old.grad_fn is None, layout, has_gradient, pinned
-                )
-            )
+            flags = old.is_used, old.requires_grad, old.grad_fn is None
+            link.inputs.append(Input(path, old.twins, *flags, layout, signs_of(old.before), has_gradient, pinned))

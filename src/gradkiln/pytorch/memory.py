@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from gradkiln.core.basics import broadcast_to, reshape, zeros
 from gradkiln.core.dim import UndecidableError, has_dims
@@ -16,7 +17,8 @@ from gradkiln.core.shapes import Shape, inverse_permutation
 from gradkiln.primitives.arrays.indexing import gather, scatter
 from gradkiln.primitives.arrays.movement import take_slice, whole
 from gradkiln.primitives.arrays.windows import Window, take_windows
-from gradkiln.pytorch.arrays import Geometry, is_dense, memory_order
+from gradkiln.primitives.complexes.parts import from_pairs, to_pairs
+from gradkiln.pytorch.arrays import Geometry, geometry_of, in_pairs, is_dense, memory_order
 from gradkiln.tensors import lenses
 from gradkiln.tensors.lenses import Reshape, Slice, Transpose
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -63,6 +65,19 @@ class Unfold:
         return reshape(Positions(positions).put(reshape(x, (positions.size and math.prod(x.shape),)), part), x.shape)
 
 
+@dataclass(slots=True)
+class Pairs:
+    """Complex numbers as their two parts along a last axis, or the reverse."""
+
+    are_joined: bool
+
+    def get(self, x: Node) -> Node:
+        return from_pairs(x) if self.are_joined else to_pairs(x)
+
+    def put(self, x: Node, part: Node) -> Node:
+        return to_pairs(part) if self.are_joined else from_pairs(part)
+
+
 class View:
     """`steps` lead to it from `parent`, or with none from its memory's value."""
 
@@ -88,7 +103,7 @@ class View:
 class Memory:
     """`value` has the elements that lie in the storage as `geometry` says.
 
-    PyTorch makes new objects for one tensor all the time, so views are found by their geometry.
+    PyTorch makes new objects for one tensor all the time, so views are found by their geometry and type.
     """
 
     def __init__(self, value: Tensor, geometry: Geometry, dtype: Any) -> None:
@@ -98,9 +113,11 @@ class Memory:
         self.borrowed: Any = None  # The array that lent it to PyTorch, and that array's bytes.
         self.is_blank = False  # No operation has written to it since `empty` made it.
         self.withheld_by: str | None = None  # The operation whose rule has given no value for it.
+        self.is_in_sparse = False  # It has the rows of a sparse tensor that the trace has made.
+        self.repeats_count_once = False  # It has indices of one, and their equal rows do not add up.
         self.lender: Any = None  # The stand-in for an array that it would share with, and that one's node.
         self.source: Any = None  # Of a copy that PyTorch would have made a view: that one's memory and value.
-        self._views: dict[Geometry, tuple[View | None, Steps]] = {}
+        self._views: dict[tuple[Geometry, Any], tuple[View | None, Steps]] = {}
 
     def read(self) -> Node:
         self.is_read = True
@@ -109,18 +126,29 @@ class Memory:
     def write(self, node: Node) -> None:
         self.value, self.is_written = wrap(node), True
 
-    def remember(self, geometry: Geometry, view: View) -> None:
-        if geometry != self.geometry:
-            self._views.setdefault(geometry, (view.parent, view.steps))
+    def remember(self, tensor: torch.Tensor, view: View) -> None:
+        self._views.setdefault((geometry_of(tensor), tensor.dtype), (view.parent, view.steps))
 
-    def view_at(self, geometry: Geometry) -> View:
-        if geometry == self.geometry:
+    def view_at(self, tensor: torch.Tensor) -> View:
+        """For a tensor that lies on this memory."""
+        geometry, dtype = key = geometry_of(tensor), tensor.dtype
+        if key == (self.geometry, self.dtype):
             return View(self, None, ())
-        return View(self, *(self._views.get(geometry) or (None, self.steps_to(geometry))))
+        if key in self._views:
+            return View(self, *self._views[key])
+        if dtype == self.dtype:
+            steps = self._steps(self.geometry, geometry)
+        elif dtype == self.dtype.to_real():
+            steps = Pairs(are_joined=False), *self._steps(in_pairs(self.geometry), geometry)
+        elif dtype.to_real() == self.dtype:
+            steps = *self._steps(self.geometry, in_pairs(geometry)), Pairs(are_joined=True)
+        else:
+            raise NotImplementedError(f"jit: {self.dtype} memory is viewed as {dtype}, which cannot be compiled")
+        return View(self, None, steps)
 
-    def steps_to(self, geometry: Geometry) -> Steps:
-        """From the value to any strided view of the storage."""
-        (own_shape, own_strides, start), (shape, strides, offset) = self.geometry, geometry
+    def _steps(self, own: Geometry, geometry: Geometry) -> Steps:
+        """From the value, which lies as `own` says, to any strided view of the storage."""
+        (own_shape, own_strides, start), (shape, strides, offset) = own, geometry
         if has_dims((self.value.shape, shape, strides, offset)):
             raise UndecidableError("it takes a view by its strides")
         count, last = math.prod(own_shape), sum((size - 1) * stride for size, stride in zip(shape, strides))

@@ -14,12 +14,13 @@ import torch
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import (
     Geometry,
-    array_of,
     dtype_of,
     fills_its_storage,
     geometry_of,
     memory_order,
+    on_another_storage,
     sharing,
+    signs_of,
     span_of,
     storage_array,
 )
@@ -116,12 +117,13 @@ class Old:
         """Whether `.data` was assigned in a way that a write to the old memory can stand for."""
         now, before, origin = self.tensor, self.before, self.memory.outside
         is_alike = (now.dtype, now.shape, now.stride()) == (before.dtype, before.shape, before.stride())
+        is_alike = is_alike and signs_of(now) == signs_of(before)
         return is_alike and now.data_ptr() != before.data_ptr() and origin.is_alone and fills_its_storage(before)
 
     def take_own_storage(self) -> torch.Tensor:
         """Put it on a second storage for the same memory, so that its views differ from any other tensor's."""
         with torch.inference_mode(self.tensor.is_inference()):
-            self.data, alias = self.before, torch.from_numpy(array_of(self.tensor))
+            self.data, alias = self.before, on_another_storage(self.tensor)
             if not alias.numel():  # NumPy does not keep its strides.
                 alias = torch.empty_strided(alias.shape, self.tensor.stride(), dtype=alias.dtype)
             self.tensor.data = alias

@@ -24,6 +24,7 @@ _DYNAMO = "torch._dynamo.eval_frame"
 dict_version = _guards.dict_version
 can_be_nested = torch._nested_tensor_from_mask_left_aligned
 increment_versions = torch._C._increment_version
+use_count = torch.Tensor._use_count
 VERSION = "_version"
 version_of = operator.attrgetter(VERSION)
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -33,6 +34,11 @@ SCRIPT_TYPES = (torch._C.ScriptModule, torch._C.ScriptMethod, torch._C.ScriptObj
 """TorchScript keeps the attributes of these in C++, where no guard sees them."""
 OPTIMIZERS_WITH_EXTREMES = ("torch.optim._adafactor", "torch.optim.asgd")
 """These take Python's `max` and `min` of numbers that come from tensors."""
+OPTIMIZERS_THAT_COALESCE = ("torch.optim._functional", "torch.optim.adagrad")
+HOME_OF_SPARSE_ADAM = sys.modules["torch.optim._functional"]
+MAKES_SPARSE = "_sparse_coo_tensor_with_dims_and_tensors"
+READ_SPARSE = ("_indices", "_values", "indices", "values", "_nnz", "sparse_dim", "dense_dim", "detach")
+"""The operations that give a sparse tensor's own parts and sizes."""
 
 
 class Operations(TorchDispatchMode):
@@ -49,7 +55,9 @@ class Operations(TorchDispatchMode):
         return False  # Or else the first operation would import all of Dynamo.
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        # PyTorch switches these off under a mode, and its kernels would then take `z.conj()` for `z`.
+        keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with torch._C.DisableTorchFunction(), excluding(keys.Conjugate, False), excluding(keys.Negative, False):
             return self.handle(func, args, kwargs or {})
 
 
@@ -232,6 +240,33 @@ def generator_identity(generator: torch.Generator) -> int:
 def is_functorch_tensor(tensor: torch.Tensor) -> bool:
     functorch = torch._C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def with_signs(tensor: torch.Tensor, signs: tuple[bool, bool]) -> Any:
+    """This very object, marked as the conjugate and as the negative of its memory, or not."""
+    torch._C._set_conj(tensor, signs[0])
+    torch._C._set_neg(tensor, signs[1])
+    return tensor
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The very tensors that it holds, whose counts of holders include those of `detach()`."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return tensor._indices(), tensor._values()
+
+
+def marks_of_sparse(tensor: torch.Tensor, parts: Sequence[torch.Tensor], storages: Sequence[int]) -> tuple[int, ...]:
+    """Its version, and the counts of holders of its parts and of their storages."""
+    count = torch._C._storage_Use_Count
+    return tensor._version, parts[0]._use_count(), parts[1]._use_count(), count(storages[0]), count(storages[1])
+
+
+def sparse_of(indices: torch.Tensor, values: torch.Tensor, shape: Any, is_coalesced: bool) -> torch.Tensor:
+    """On the same memory, and unchecked."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+        make = getattr(torch.ops.aten, MAKES_SPARSE)
+        return make(1, values.ndim - 1, shape, indices, values, **options, is_coalesced=is_coalesced)
 
 
 def is_all_zeros(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradkiln.core.basics import reshape, zeros
@@ -16,15 +17,17 @@ from gradkiln.core.node import Node, constant, scalar
 from gradkiln.functions import reductions
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import array_of, dtype_of, geometry_of
+from gradkiln.pytorch.arrays import array_of, dtype_of, from_array, geometry_of
 from gradkiln.pytorch.draws import Streams
-from gradkiln.pytorch.halves import HALVES, ROUND_ONCE, WIDEN, held_as
+from gradkiln.pytorch.halves import computed_in, widened
 from gradkiln.pytorch.ledger import Ledger
 from gradkiln.pytorch.memory import View
 from gradkiln.pytorch.operators.table import Real
 from gradkiln.pytorch.schemas import Operation, describe
 from gradkiln.pytorch.sizes import Sized, real_of, size_of
+from gradkiln.pytorch.sparse import Sparse
 from gradkiln.staging.stand_ins.base import as_tensor, concrete, is_stand_in, mapped, shadow
+from gradkiln.tensors.rows import Rows
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")
@@ -55,7 +58,7 @@ def _has_sizes(value: Any) -> bool:
 class Recorder:
     def __init__(self, ledger: Ledger, streams: Streams) -> None:
         self.ledger, self.streams, self.tracer = ledger, streams, ledger.tracer
-        self.mode = private.Operations(self._handle)
+        self.mode, self.sparse = private.Operations(self._handle), Sparse(ledger)
         # The name, arguments and keywords of a call in which this call's floats have taken the places of stand-ins.
         self.substitutes: tuple[str, Any, Any] | None = None
         self._decomposing: set[Operation] = set()
@@ -83,6 +86,8 @@ class Recorder:
             self.ledger.adopt_constant(arguments[0])
         with setting(origin=types.SimpleNamespace(source=user_source())):
             named = operation.bind(arguments, keywords)
+            if operation.name == private.MAKES_SPARSE or any(own.is_sparse for own in tensors_in([*named.values()])):
+                return self._of_sparse(operation, named, lambda: overload(*arguments, **keywords))
             for tensor in tensors_in([named[name] for name in named if name not in operation.written]):
                 if not private.is_all_zeros(tensor):
                     self.ledger.touch(tensor, may_be_a_copy=True)
@@ -92,18 +97,26 @@ class Recorder:
 
             if operation.gives_a_view:
                 return self._view(operation, named, run)
-            self._check_halves(operation, named)
+            if not operation.takes_complex:
+                self._require_real(operation, named)
             if operation.written:
                 return self._mutate(operation, self._with_stand_ins(operation, named), run)
             return self._compute(operation, self._with_stand_ins(operation, named), run)
 
-    def _check_halves(self, operation: Operation, named: dict[str, Any]) -> None:
-        types = [own.dtype for own in tensors_in([*named.values()])] + [named.get("dtype")]
-        half, stem = next((own for own in types if own in HALVES), None), operation.name.removesuffix("_")
-        if half is None or (stem in ROUND_ONCE and (stem == "_to_copy" or named.get("dtype") is None)):
-            return
-        if stem not in WIDEN or torch.result_type(real_of(named["self"]), real_of(named["other"])) in HALVES:
-            self.ledger.refuse(f"{operation.title} cannot be compiled in {half}; use float32")
+    def _of_sparse(self, operation: Operation, named: dict[str, Any], run: Any) -> Any:
+        named = self._with_stand_ins(operation, named)
+        if is_stand_in(factor := named.get("alpha", 1)):
+            named["alpha"] = self.ledger.made(np.asarray(shadow(factor)), factor.node())
+        with self.mode:
+            found = self.sparse.operate(operation.name, mapped(concrete, named), run)
+        if found is NotImplemented:
+            self.ledger.refuse(f"{operation.title} cannot be compiled for these sparse tensors; use to_dense()")
+        return found
+
+    def _require_real(self, operation: Operation, named: dict[str, Any]) -> None:
+        types = [own.dtype for own in tensors_in([*named.values()])] + [named.get("dtype") or torch.float32]
+        if any(type(own) is complex for own in named.values()) or any(getattr(own, "is_complex", 0) for own in types):
+            self.ledger.refuse(f"{operation.title} cannot be compiled for complex numbers; use .real and .imag")
 
     def _with_stand_ins(self, operation: Operation, named: dict[str, Any]) -> dict[str, Any]:
         if self.substitutes is None or self.substitutes[0] != operation.name:
@@ -125,11 +138,11 @@ class Recorder:
     def _operand(self, value: Any) -> Any:
         """An argument as a rule takes it."""
         if isinstance(value, torch.Tensor):
-            return wrap(self.ledger.node_of(value))
+            return wrap(widened(self.ledger.node_of(value)))
         if isinstance(value, list | tuple):
             return list(map(self._operand, value))
         if isinstance(value, torch.dtype):
-            return held_as(value)
+            return computed_in(value)
         if isinstance(value, torch.SymBool):
             return bool(value)
         return as_tensor(value) if is_stand_in(value) else exposed(size_of(value))
@@ -148,10 +161,10 @@ class Recorder:
         if operation.written and is_sized:
             raise UndecidableError(f"it changes a shape in place, with {operation.name}")
         found = run()
-        if operation.name in ("as_strided", "as_strided_"):
+        if operation.name in ("as_strided", "as_strided_") or (operation.name == "view" and found.dtype != base.dtype):
             if is_sized:
                 raise UndecidableError("it takes a view by its strides")
-            return self.ledger.adopt_view(found, parent.memory.view_at(geometry_of(found)), is_sized=False)
+            return self.ledger.adopt_view(found, parent.memory.view_at(found), is_sized=False)
         steps = operation.view_rule(shape, *[self._operand(own) for own in others])
         views = [View(parent.memory, parent, own) for own in (steps if isinstance(steps, list) else [steps])]
         made = [self.ledger.adopt_view(*pair, is_sized=is_sized) for pair in zip(tensors_in(found), views, strict=True)]
@@ -164,7 +177,7 @@ class Recorder:
         if geometry_of(found) != before and is_empty:
             self._adopt_anew(found, _zeros_like(found))
         elif geometry_of(found) != before:
-            memory.view_at(geometry_of(found))
+            memory.view_at(found)
         return found
 
     def _adopt_anew(self, tensor: torch.Tensor, node: Node) -> None:
@@ -203,6 +216,10 @@ class Recorder:
     def _adopted(self, found: Any, values: Any, operation: Operation) -> Any:
         if isinstance(found, list | tuple):
             return type(found)(self._adopted(own, value, operation) for own, value in zip(found, values, strict=True))
+        if isinstance(values, Rows):
+            indices, rows = private.sparse_parts(found)
+            indices, rows = map(self.ledger.adopt, (indices[0].clone(), rows.clone()), values[:2])
+            return self.sparse.made(indices, rows, found.shape)
         if isinstance(found, torch.Tensor):
             made = self.ledger.adopt(found, _zeros_like(found) if values is None else read(values))
             if values is None and found.numel():
@@ -214,7 +231,7 @@ class Recorder:
 
     def _number(self, tensor: torch.Tensor, found: Any) -> Any:
         """C++ needs the value, to go on with."""
-        if isinstance(found, float):
+        if isinstance(found, float | complex):
             self.ledger.note("needs a tensor's value in Python", "return the tensor and read it outside")
             return found
         return self._pinned(reshape(self.ledger.node_of(tensor), ()), found, "an integer")
@@ -250,11 +267,11 @@ class Recorder:
         if "generator" not in rule.extras:
             return operation.call(named, self._operand, extras)
         traced, known = self.streams.of(named.get("generator")).draw()
-        values = operation.call(named, self._operand, {"generator": traced})
+        values = operation.call(named, self._operand, extras | {"generator": traced})
         with pristine():
-            drawn = operation.call(named, _known_operand, {"generator": known})
+            drawn = operation.call(named, _known_operand, extras | {"generator": known})
         for real, own in zip(tensors_in(found), drawn if isinstance(drawn, list | tuple) else [drawn]):
-            array_of(real)[...] = own._node.value
+            real.detach().copy_(from_array(np.array(own._node.value)))
         return values
 
     def _is_withheld(self, value: Any) -> bool:
@@ -352,5 +369,5 @@ def _known_operand(value: Any) -> Any:
         return list(map(_known_operand, value))
     value = shadow(real_of(value))
     if isinstance(value, torch.Tensor):
-        return wrap(constant(array_of(value.detach().clone())))
-    return dtype_of(value) if isinstance(value, torch.dtype) else value
+        return wrap(widened(constant(array_of(value.detach().clone()))))
+    return computed_in(value) if isinstance(value, torch.dtype) else value

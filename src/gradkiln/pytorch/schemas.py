@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from gradkiln.pytorch import private
-from gradkiln.pytorch.operators.table import COMPOSITIONS, RULES, VIEW_RULES, Rule
+from gradkiln.pytorch.halves import rounded, rounded_operands
+from gradkiln.pytorch.operators.table import COMPOSITIONS, FOR_COMPLEX, RULES, VIEW_RULES, Rule
 
 _OF_STORAGE = frozenset(["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit"])
 """Arguments that rules do not get: the real result shows whether they can be met."""
@@ -42,11 +43,12 @@ class Operation:
         types = [own for own in pure_schema.arguments if own.name == "dtype"]
         self._is_typed_by_out = bool(types) and all(own.name != "dtype" for own in self.arguments)
         self._taken += types if self._is_typed_by_out else []
-        stem = prefix + _stem(self.name).removeprefix("_foreach_")
+        self.stem = stem = prefix + _stem(self.name).removeprefix("_foreach_")
         keys = [f"{prefix}{self.name}.{schema.overload or 'default'}"]
         if pure is not None and not self.name.startswith("_foreach"):
             keys.append(f"{stem}.{pure_schema.overload or 'default'}")
         self.rule: Rule | None = next((RULES[key] for key in [*keys, prefix + self.name, stem] if key in RULES), None)
+        self.takes_complex = self.rule is None or stem in FOR_COMPLEX
         # An overload that PyTorch defines by others may mean something else, as `max(x, y)` does beside `max(x)`.
         self.is_composite = schema.is_composite and not self.name.startswith("_foreach")
         self.view_rule = next((VIEW_RULES[key] for key in [*keys, stem] if key in VIEW_RULES), None)
@@ -70,6 +72,8 @@ class Operation:
         assert self.rule is not None
         taken = self._taken
         values = {own.name: convert(_as_meant(own, named[own.name])) for own in taken}
+        for name, dtype in rounded_operands(self.stem, named).items():
+            values[name] = rounded(values[name], dtype)
         positional = [values[own.name] for own in taken if not own.is_keyword]
         return self.rule.function(
             *positional, **{own.name: values[own.name] for own in taken if own.is_keyword}, **extras

@@ -12,9 +12,9 @@ from gradkiln.core import dim
 from gradkiln.core.context import context, setting
 from gradkiln.core.dim import Dim, UndecidableError, exposed, plain
 from gradkiln.core.shapes import Shape
-from gradkiln.pytorch.arrays import memory_order
+from gradkiln.pytorch.arrays import memory_order, signs_of
 from gradkiln.pytorch.memory import View
-from gradkiln.pytorch.private import Symbol, Wrapper
+from gradkiln.pytorch.private import Symbol, Wrapper, with_signs
 
 
 def _is_certain(question: Callable[[], bool]) -> bool:
@@ -86,7 +86,7 @@ def sized(real: torch.Tensor, view: View, shape: Shape) -> Sized:
             stride, expected = strides[axis] * shape[axis], real.stride(axis) * real.shape[axis]
     made = Sized.make([*map(symbol_for, shape)], [*map(symbol_for, strides)], real.dtype)
     made.real_, made.view_ = real, view
-    return made
+    return with_signs(made, signs_of(real))
 
 
 def real_of(value: Any) -> Any:

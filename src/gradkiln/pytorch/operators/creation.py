@@ -7,11 +7,13 @@ import math
 from typing import Any
 
 from gradkiln.core.basics import broadcast_to
-from gradkiln.core.dim import has_dims, plain
-from gradkiln.core.dtypes import DType, float64, int64, is_float
+from gradkiln.core.dim import UndecidableError, has_dims, plain
+from gradkiln.core.dtypes import DType, complex128, float64, int64, is_complex, is_float
+from gradkiln.core.node import constant
 from gradkiln.functions import namespace as gk
 from gradkiln.nn.functional.padding import pad
 from gradkiln.primitives.arrays.movement import concatenate, flip, iota
+from gradkiln.pytorch.arrays import array_of
 from gradkiln.pytorch.operators import views
 from gradkiln.pytorch.operators.table import (
     RULES,
@@ -49,7 +51,7 @@ rule("full_like", "fill")(lambda x, value, *, dtype=None: filled(x.shape, value,
 rule("new_full")(lambda x, size, value, *, dtype: filled(size, value, dtype or x.dtype))
 rule("zero")(lambda x: filled(x.shape, 0, x.dtype))
 rule("scalar_tensor")(lambda value, *, dtype: typed(value, dtype or default_float()))
-rule("clone", "_conj_physical", "_to_copy", "lift_fresh_copy", "_local_scalar_dense")(lambda x, *, dtype=None: x)
+rule("clone", "_to_copy", "lift_fresh_copy", "_local_scalar_dense")(lambda x, *, dtype=None: x)
 composition("resize_as_")(lambda x, other, order: x.resize_(other.shape, memory_format=order))
 rule("copy")(lambda x, source: filled(x.shape, source, x.dtype))
 rule("eye")(lambda rows, columns=None, *, dtype: gk.eye(rows, columns, dtype=dtype or default_float()))
@@ -72,10 +74,19 @@ def _arange(*bounds: Any, dtype: DType | None, real: Real) -> Tensor:
     return wrap(iota(plain(count))) * step + start
 
 
+@rule("bartlett_window", "blackman_window", "hamming_window", "kaiser_window")
+def _window(length: Any, *options: Any, dtype: DType | None, real: Real) -> Tensor:
+    """No tensor goes into it, so PyTorch's own values are a constant."""
+    if has_dims((length,)):
+        raise UndecidableError("it makes a window of that length")
+    return wrap(constant(array_of(real.results).copy()))
+
+
 @rule("linspace")
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: DType | None) -> Tensor:
     """From the nearer end, so that both ends are exact."""
-    start, end = (typed(typed(own, dtype or default_float()), float64) for own in (start, end))
+    dtype = dtype or (own if is_complex(own := common_type(start, end)) else default_float())
+    start, end = (typed(typed(own, dtype), complex128 if is_complex(dtype) else float64) for own in (start, end))
     turns, last = gk.arange(steps, dtype=float64), typed(steps - 1, float64)
     step = (end - start) / gk.maximum(last, 1)
     return gk.where(turns < gk.maximum((last + 1) // 2, 1), start + step * turns, end - step * (last - turns))
@@ -83,7 +94,8 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: DType | None) -> Tenso
 
 @rule("logspace")
 def _logspace(start: Any, end: Any, steps: Any, base: float, *, dtype: DType | None) -> Tensor:
-    return gk.pow(typed(base, float64), _linspace(start, end, steps, dtype=float64))
+    wide = complex128 if is_complex(common_type(start, end)) or (dtype is not None and is_complex(dtype)) else float64
+    return gk.pow(typed(base, wide), _linspace(start, end, steps, dtype=wide))
 
 
 @rule("cat")

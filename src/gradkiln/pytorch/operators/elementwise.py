@@ -8,16 +8,20 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from gradkiln.core.dtypes import bool_, is_bool, is_float
+import torch
+
+from gradkiln.core.dtypes import bool_, is_bool, is_complex, is_differentiable, is_float
 from gradkiln.functions import namespace as gk
-from gradkiln.pytorch.operators.table import common, promoting, require, rule, typed
-from gradkiln.tensors.tensor import Tensor
+from gradkiln.primitives.complexes.parts import direction, join
+from gradkiln.pytorch.halves import HALVES, rounded
+from gradkiln.pytorch.operators.table import Real, common, promoting, require, rule, typed
+from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.control_flow import while_loop
 
 _OF_FLOATS = (
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinc", "sinh", "tan", "tanh"),
-    *("exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "logaddexp", "sigmoid", "erf", "lgamma"),
-    *("copysign", "deg2rad", "hypot", "nextafter", "rad2deg", "reciprocal", "rsqrt", "sqrt"),
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh", "tan", "tanh"),
+    *("exp", "expm1", "log", "log10", "log1p", "log2", "logaddexp", "erf", "lgamma"),
+    *("copysign", "deg2rad", "hypot", "rad2deg", "reciprocal", "sqrt"),
 )
 _OF_ANY_TYPE = {
     **{name: getattr(gk, name) for name in ("abs", "isinf", "isnan", "isneginf", "isposinf", "signbit")},
@@ -27,7 +31,17 @@ _OF_ANY_TYPE = {
     "__lshift__": gk.bitwise_left_shift,
     "__rshift__": gk.bitwise_right_shift,
 }
+_OF_COMPLEX = {
+    "exp2": lambda z: gk.exp(z * math.log(2)),
+    "rsqrt": lambda z: 1 / gk.sqrt(z),
+    "sinc": lambda z: gk.where(z == 0, 1, gk.sin(math.pi * z) / (math.pi * z)),
+    "sigmoid": lambda z: 1 / (1 + gk.exp(-z)),
+}
 _ROUNDINGS = {"ceil": gk.ceil, "floor": gk.floor, "trunc": gk.trunc, "round": gk.rint}
+
+
+def _real_or_complex(of_real: Callable[..., Tensor], of_complex: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return (of_complex if is_complex(x.dtype) else of_real)(x)
 
 
 def _of_truths(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -41,6 +55,8 @@ def _rounded(function: Callable[..., Tensor], x: Tensor) -> Tensor:
 def _add_plain_rules() -> None:
     for name in _OF_FLOATS:
         rule(name)(promoting(getattr(gk, name), floats=True))
+    for name, formula in _OF_COMPLEX.items():
+        rule(name)(promoting(functools.partial(_real_or_complex, getattr(gk, name), formula), floats=True))
     for name, function in _OF_ANY_TYPE.items():
         rule(name)(promoting(function, floats=False))
     for name in ("and", "or", "xor", "not"):
@@ -86,13 +102,17 @@ def _divisible(x: Any, y: Any) -> list[Tensor]:
 
 
 @rule("div.Tensor_mode", "div.Scalar_mode")
-def _rounded_quotient(x: Any, y: Any, *, rounding_mode: str | None) -> Tensor:
+def _rounded_quotient(x: Any, y: Any, *, rounding_mode: str | None, real: Real) -> Tensor:
     if rounding_mode is None:
         return gk.divide(*common(x, y, floats=True))
     x, y = _divisible(x, y)
     if rounding_mode == "floor":
         return x // y
-    return gk.trunc(x / y) if is_float(x.dtype) else (x - gk.fmod(x, y)) // y
+    if not is_float(x.dtype):
+        return (x - gk.fmod(x, y)) // y
+    dtype = real.results.dtype
+    has_a_number = not getattr(real.arguments["other"], "ndim", 0)
+    return gk.trunc(rounded(x / y, dtype) if dtype in HALVES and not has_a_number else x / y)
 
 
 rule("div")(promoting(gk.divide, floats=True))
@@ -102,9 +122,22 @@ rule("remainder")(lambda x, y: gk.remainder(*_divisible(x, y)))
 rule("fmod")(lambda x, y: gk.fmod(*_divisible(x, y)))
 rule("where")(lambda condition, x, y: gk.where(typed(condition, bool_), *common(x, y)))
 rule("masked_fill")(lambda x, mask, value: gk.where(mask, typed(value, x.dtype), x))
-rule("sign", "sgn")(lambda x: x if is_bool(x.dtype) else typed(x > 0, x.dtype) - typed(x < 0, x.dtype))
 rule("fmax")(lambda x, y: _extreme(gk.fmax, operator.or_, x, y))
 rule("fmin")(lambda x, y: _extreme(gk.fmin, operator.and_, x, y))
+
+
+@rule("sign", "sgn")
+def _sign(x: Tensor) -> Tensor:
+    if is_complex(x.dtype):
+        return wrap(direction(read(x)))
+    return x if is_bool(x.dtype) else typed(x > 0, x.dtype) - typed(x < 0, x.dtype)
+
+
+@rule("nextafter")
+def _next_after(x: Any, y: Any, *, real: Real) -> Tensor:
+    if real.results.dtype in HALVES:
+        raise NotImplementedError(f"jit: nextafter cannot be compiled in {real.results.dtype}; use float32")
+    return gk.nextafter(*common(x, y, floats=True))
 
 
 def _extreme(function: Any, of_bools: Any, x: Any, y: Any) -> Tensor:
@@ -133,11 +166,17 @@ def _clamp(x: Any, low: Any, high: Any) -> Tensor:
 def _power(x: Any, y: Any) -> Tensor:
     exponent = y if type(y) in (int, float) else None
     x, y = common(x, y)
-    if not is_float(x.dtype):
+    if not is_differentiable(x.dtype):
         inverse = gk.where(gk.abs(x) == 1, gk.where(y % 2 == 0, 1, x), 0)
         return gk.where(y < 0, inverse, gk.pow(x, gk.maximum(y, 0)))
     # PyTorch takes these as roots, which differ from powers at -0 and -inf.
-    return gk.sqrt(x) if exponent == 0.5 else gk.rsqrt(x) if exponent == -0.5 else gk.pow(x, y)
+    return (
+        gk.sqrt(x)
+        if exponent == 0.5
+        else _real_or_complex(gk.rsqrt, _OF_COMPLEX["rsqrt"], x)
+        if exponent == -0.5
+        else gk.pow(x, y)
+    )
 
 
 @rule("addcmul")
@@ -164,8 +203,13 @@ def lerp(start: Any, end: Any, weight: Any) -> Tensor:
 
 
 @rule("nan_to_num")
-def _nan_to_num(x: Tensor, nan: Any, highest: Any, lowest: Any) -> Tensor:
-    return gk.nan_to_num(x, nan=nan or 0.0, posinf=highest, neginf=lowest) if is_float(x.dtype) else x
+def _nan_to_num(x: Tensor, nan: Any, highest: Any, lowest: Any, *, real: Real) -> Tensor:
+    if not is_differentiable(x.dtype):
+        return x
+    most = torch.finfo(real.results.dtype).max
+    limits = {"posinf": most if highest is None else highest, "neginf": -most if lowest is None else lowest}
+    parts = [gk.nan_to_num(own, nan=nan or 0.0, **limits) for own in ([x.real, x.imag] if is_complex(x.dtype) else [x])]
+    return wrap(join(*map(read, parts))) if is_complex(x.dtype) else parts[0]
 
 
 @rule("round.decimals")
@@ -183,6 +227,8 @@ def _log_add_exp2(x: Tensor, y: Tensor) -> Tensor:
 @rule("angle")
 def _angle(x: Tensor) -> Tensor:
     (x,) = common(x, floats=True)
+    if is_complex(x.dtype):
+        return gk.angle(x)
     return gk.where(x < 0, math.pi, gk.where(gk.isnan(x), x, 0))
 
 

@@ -2,6 +2,7 @@
 
 from gradkiln.pytorch.operators import (  # noqa: F401
     activations,
+    complexes,
     convolution,
     creation,
     distances,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradkiln.core.dtypes import part_of
 from gradkiln.core.node import Node, Type, apply_many
 from gradkiln.core.primitive import Primitive
 from gradkiln.primitives.linalg.factorizations import EIGH, QR, SVD, of_finite
@@ -22,13 +23,15 @@ def factored_by_pytorch(function: str, a: Node, option: str | bool) -> list[Tens
 def _infer(a: Node, kind: str, option: str | bool) -> list[Type]:
     if kind == "qr":
         return QR.infer(a, complete=option == "complete")
-    return SVD.infer(a, full=option) if kind == "svd" else EIGH.infer(a)
+    types = list(SVD.infer(a, full=option) if kind == "svd" else EIGH.infer(a))
+    types[kind == "svd"] = types[kind == "svd"][0], part_of(a.dtype)  # The values are real.
+    return types
 
 
 def _call(a: np.ndarray, kind: str, option: str | bool) -> list[np.ndarray]:
     with unrecorded():
         factors = getattr(torch.linalg, kind)(torch.from_numpy(a.copy()), option)
-        return [factor.numpy() for factor in factors]
+        return [factor.numpy(force=True) for factor in factors]
 
 
 def _evaluate(a: np.ndarray, **params: Any) -> list[np.ndarray]:

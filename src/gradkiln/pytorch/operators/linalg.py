@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.dim import plain
-from gradkiln.core.dtypes import float64, int64
+from gradkiln.core.dtypes import float64, int64, is_complex
 from gradkiln.functions import namespace as gk
 from gradkiln.functions.linalg import decompositions, factored, systems
-from gradkiln.functions.linalg.operands import float_matrices
+from gradkiln.functions.linalg.operands import inexact_matrices
+from gradkiln.primitives.complexes.real_forms import real_form
 from gradkiln.primitives.linalg.pivoted import order_of
 from gradkiln.pytorch.operators.creation import filled
 from gradkiln.pytorch.operators.factors import factored_by_pytorch
 from gradkiln.pytorch.operators.table import Count, Real, common, in_range, require, rule, typed
-from gradkiln.tensors.tensor import Tensor, wrap
+from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.control_flow import while_loop
 
 _NOT_DEFINITE = "the factorization could not be completed because the input is not positive-definite"
@@ -117,8 +118,17 @@ def _are_vectors(a: Tensor, b: Tensor) -> bool:
     return b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
 
 
+def _failures_of_complex(a: Tensor, check_errors: bool) -> Tensor:
+    """Each row is two in the real form."""
+    return (_lu_factor(wrap(real_form(read(a))), check_errors=check_errors)[2] + 1) // 2
+
+
 @rule("_linalg_solve_ex")
 def _solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
+    if is_complex(a.dtype):
+        column = b[..., None] if _are_vectors(a, b) else b
+        x = systems.solve(a, column) if left else systems.solve(a.mT, column.mT).mT
+        return x[..., 0] if _are_vectors(a, b) else x, None, None, _failures_of_complex(a, check_errors)
     lu, pivots, info = _lu_factor(a, check_errors=check_errors)
     x = _lu_solve(lu, pivots, b[..., None])[..., 0] if _are_vectors(a, b) else _lu_solve(lu, pivots, b, left=left)
     return x, lu, pivots, info
@@ -126,6 +136,8 @@ def _solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
 
 @rule("linalg_inv_ex")
 def _inverse(a: Tensor, *, check_errors: bool) -> Any:
+    if is_complex(a.dtype):
+        return systems.inv(a), _failures_of_complex(a, check_errors)
     lu, pivots, info = _lu_factor(a, check_errors=check_errors)
     return _lu_solve(lu, pivots, _identity_like(a)), info
 
@@ -178,12 +190,12 @@ def _svd(a: Tensor, is_full: bool = False, wants_vectors: bool = True, *, driver
     require(gk.isfinite(a), _NOT_FINITE)
     if not wants_vectors:
         return None, decompositions.svdvals(a), None
-    return tuple(factored_by_pytorch("svd", float_matrices("svd", a), is_full))
+    return tuple(factored_by_pytorch("svd", inexact_matrices("svd", a), is_full))
 
 
 @rule("linalg_qr")
 def _qr(a: Tensor, mode: str) -> Any:
-    q, r = factored_by_pytorch("qr", float_matrices("qr", a), "reduced" if mode == "r" else mode)
+    q, r = factored_by_pytorch("qr", inexact_matrices("qr", a), "reduced" if mode == "r" else mode)
     return None if mode == "r" else q, r
 
 
@@ -193,13 +205,13 @@ def _default_tolerance(a: Tensor) -> float:
 
 @rule("linalg_pinv.atol_rtol_tensor")
 def _pseudoinverse(a: Tensor, *, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
-    a = gk.tril(a) + gk.tril(a, k=-1).mT if hermitian else a
+    a = wrap(decompositions.symmetric("pinv", a, "L")) if hermitian else a
     require(gk.isfinite(a), _NOT_FINITE)
     u, values, vh = decompositions.svd(a, False)
     atol = typed(0 if atol is None else atol, float64)
     rtol = gk.where(atol > 0, 0, _default_tolerance(a)) if rtol is None else typed(rtol, float64)
     least = gk.maximum(atol[..., None], rtol[..., None] * values[..., :1])
-    return vh.mT * gk.where(values > least, 1 / values, 0)[..., None, :] @ u.mT
+    return gk.conj(vh.mT * gk.where(values > least, 1 / values, 0)[..., None, :] @ u.mT)
 
 
 @rule("linalg_lstsq")

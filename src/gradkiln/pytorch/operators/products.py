@@ -9,13 +9,14 @@ from gradkiln.pytorch.operators.elementwise import scaled
 from gradkiln.pytorch.operators.table import rule
 from gradkiln.tensors.tensor import Tensor
 
-rule("mm", "bmm", "mv", "dot", "vdot")(lambda x, y: gk.matmul(x, y))
+rule("mm", "bmm", "mv", "dot")(lambda x, y: gk.matmul(x, y))
+rule("vdot")(lambda x, y: gk.matmul(gk.conj(x), y))
 
 
 def _added(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """With a `beta` of 0, not even a NaN in `x` counts."""
     product = scaled(product, alpha)
-    return product if type(beta) in (int, float, bool) and beta == 0 else product + scaled(x, beta)
+    return product if type(beta) in (int, float, bool, complex) and beta == 0 else product + scaled(x, beta)
 
 
 rule("addmm", "baddbmm", "addmv")(lambda x, a, b, *, beta, alpha: _added(x, gk.matmul(a, b), beta, alpha))

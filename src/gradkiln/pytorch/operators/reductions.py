@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gradkiln.core.dtypes import DType, bool_, int64, is_float
+from gradkiln.core.dtypes import DType, bool_, int64, is_differentiable, part_of
 from gradkiln.functions import namespace as gk
 from gradkiln.functions.linalg.norms import vector_norm
+from gradkiln.primitives.complexes.parts import squared_magnitude
 from gradkiln.pytorch.operators.table import axes_of, axis_of, common, is_empty, rule, typed
-from gradkiln.tensors.tensor import Tensor
+from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.control_flow import scan
 
 
 def _accumulated(x: Tensor, dtype: DType | None) -> Tensor:
-    return typed(x, dtype or (x.dtype if is_float(x.dtype) else int64))
+    return typed(x, dtype or (x.dtype if is_differentiable(x.dtype) else int64))
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -68,12 +69,18 @@ rule("any")(_of_truths(gk.any))
 rule("logsumexp")(lambda x, dims, keepdim: _reduction(gk.logsumexp)(*common(x, floats=True), dims, keepdim))
 
 
+def _squares(x: Tensor) -> Tensor:
+    return wrap(squared_magnitude(read(x)))
+
+
 @rule("var")
 def _variance(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Tensor:
     axes = axes_of(dims, x.ndim)
     centred = x - gk.mean(x, axis=axes, keepdims=True)
-    freedom = typed(math.prod(x.shape[axis] for axis in axes), x.dtype) - (1 if correction is None else correction)
-    return gk.sum(centred * centred, axis=axes, keepdims=keepdim) / gk.maximum(freedom, 0)
+    freedom = typed(math.prod(x.shape[axis] for axis in axes), part_of(x.dtype)) - (
+        1 if correction is None else correction
+    )
+    return gk.sum(_squares(centred), axis=axes, keepdims=keepdim) / gk.maximum(freedom, 0)
 
 
 def _add_spreads() -> None:
@@ -96,7 +103,7 @@ _add_spreads()
 def norm(x: Tensor, order: Any, dims: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     x, axes = _accumulated(x, dtype), axes_of(dims, x.ndim)
     if order == 2:  # Without scaling, as in PyTorch.
-        return gk.sqrt(gk.sum(x * x, axis=axes, keepdims=keepdim))
+        return gk.sqrt(gk.sum(_squares(x), axis=axes, keepdims=keepdim))
     return vector_norm(x, axis=axes, keepdims=keepdim, ord=order)
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradkiln.core.dim import plain
-from gradkiln.core.dtypes import DType, float64, int64, is_bool, is_float
+from gradkiln.core.dtypes import DType, float64, int64, is_bool, is_complex, is_float, part_of
 from gradkiln.functions import namespace as gk
 from gradkiln.functions import special
 from gradkiln.functions.random import Generator
+from gradkiln.primitives.complexes.parts import join
 from gradkiln.primitives.special.incomplete import log_draw_slope
-from gradkiln.pytorch.operators.table import common, composition, default_float, is_number, require, rule, typed
+from gradkiln.pytorch.halves import HALVES, computed_in, rounded
+from gradkiln.pytorch.operators.table import Real, common, composition, default_float, is_number, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.differentiation import jvp
 
@@ -32,14 +35,27 @@ def _exponential(x: Tensor, generator: Generator) -> Tensor:
     return gk.maximum(-gk.log1p(-_uniform(x.shape, x.dtype, generator)), float(np.finfo(np.float32).tiny))
 
 
-def _add_standard_draws() -> None:
-    for name, draw in {"rand": _uniform, "randn": _normal}.items():
-        rule(name)(lambda size, *, dtype, generator, draw=draw: draw(size, dtype or default_float(), generator))
-        rule(f"{name}_like")(lambda x, *, dtype, generator, draw=draw: draw(x.shape, dtype or x.dtype, generator))
+def _by_parts(dtype: DType, draw: Callable[[DType], Tensor]) -> Tensor:
+    return wrap(join(*[read(draw(part_of(dtype))) for _ in range(2)])) if is_complex(dtype) else draw(dtype)
 
 
-_add_standard_draws()
-rule("uniform")(lambda x, low, high, *, generator: _uniform(x.shape, x.dtype, generator) * (high - low) + low)
+def _between(shape: Any, low: Any, high: Any, generator: Generator, real: Real) -> Tensor:
+    dtype = real.results.dtype
+    found = _by_parts(computed_in(dtype), lambda own: _uniform(shape, own, generator) * (high - low) + low)
+    # Rounding must not reach the upper end.
+    return gk.where(rounded(found, dtype) == rounded(high, dtype), low, found) if dtype in HALVES else found
+
+
+def _standard_normal(shape: Any, dtype: DType, generator: Generator) -> Tensor:
+    found = _by_parts(dtype, lambda own: _normal(shape, own, generator))
+    return found * math.sqrt(0.5) if is_complex(dtype) else found
+
+
+rule("rand")(lambda size, *, dtype, generator, real: _between(size, 0, 1, generator, real))
+rule("rand_like")(lambda x, *, dtype, generator, real: _between(x.shape, 0, 1, generator, real))
+rule("uniform")(lambda x, low, high, *, generator, real: _between(x.shape, low, high, generator, real))
+rule("randn")(lambda size, *, dtype, generator: _standard_normal(size, dtype or default_float(), generator))
+rule("randn_like")(lambda x, *, dtype, generator: _standard_normal(x.shape, dtype or x.dtype, generator))
 rule("exponential")(lambda x, rate, *, generator: _exponential(x, generator) / rate)
 rule("geometric")(lambda x, chance, *, generator: gk.ceil(_exponential(x, generator) / -math.log1p(-chance)))
 rule("randperm")(lambda length, *, dtype, generator: generator.permutation(length))
@@ -47,7 +63,8 @@ rule("randperm")(lambda length, *, dtype, generator: generator.permutation(lengt
 
 @rule("normal_", "normal_functional")
 def _normal_like(x: Tensor, mean: Any, spread: Any, *, generator: Generator) -> Tensor:
-    return _normal(x.shape, x.dtype, generator) * spread + mean
+    shift = mean * (1 + 1j) if is_complex(x.dtype) else mean  # PyTorch adds it to both parts.
+    return _standard_normal(x.shape, x.dtype, generator) * spread + shift
 
 
 rule("log_normal")(lambda *given, generator: gk.exp(_normal_like(*given, generator=generator)))
@@ -63,6 +80,8 @@ def _normal_around(
     mean: Any, spread: Any, size: Any = None, *, dtype: DType | None = None, generator: Generator
 ) -> Tensor:
     mean, spread = common(mean, spread, floats=True)
+    if is_complex(dtype or mean.dtype):
+        raise NotImplementedError("jit: torch.normal cannot be compiled for complex numbers; use torch.randn")
     require(spread >= 0, "normal expects all elements of std >= 0.0")
     shape = gk.broadcast_shapes(mean.shape, spread.shape) if size is None else size
     return _normal(shape, dtype or mean.dtype, generator) * spread + mean
@@ -86,12 +105,13 @@ rule("randint_like")(lambda x, *bounds, dtype, generator: _integers(bounds, x.sh
 
 
 @rule("random")
-def _whole_numbers(x: Tensor, *bounds: Any, generator: Generator) -> Tensor:
+def _whole_numbers(x: Tensor, *bounds: Any, generator: Generator, real: Real) -> Tensor:
     if bounds and bounds[-1] is not None:
         return _integers(bounds, x.shape, generator)
-    highest = (
-        2 ** (np.finfo(x.dtype).nmant + 1) if is_float(x.dtype) else 1 if is_bool(x.dtype) else np.iinfo(x.dtype).max
-    )
+    if is_float(x.dtype):
+        highest = 2 / torch.finfo(real.results.dtype).eps
+    else:
+        highest = 1 if is_bool(x.dtype) else np.iinfo(x.dtype).max
     return generator.integers(bounds[0] if bounds else 0, int(highest), tuple(x.shape), endpoint=True)
 
 

@@ -14,6 +14,7 @@ from gradkiln.pytorch.operators.elementwise import larger, multiply, smaller
 from gradkiln.pytorch.operators.indexing import element_positions, embedding_backward
 from gradkiln.pytorch.operators.reductions import norm
 from gradkiln.pytorch.operators.table import Real, axis_of, flat, in_range, is_empty, require, rule, typed
+from gradkiln.tensors.rows import Rows
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.control_flow import scan
 
@@ -132,10 +133,12 @@ def _for_each_index(gradient: Tensor, owners: Tensor) -> Tensor:
 
 
 @rule("_embedding_bag_backward")
-def _embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *others: Any) -> Tensor:
-    _, _, largest, rows, by_frequency, mode, _, shares, padding_row = others
+def _embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *others: Any) -> Any:
+    _, _, largest, rows, by_frequency, mode, is_sparse, shares, padding_row = others
     if by_frequency:
         raise NotImplementedError("jit: embedding_bag with scale_grad_by_freq cannot be compiled; use embedding")
+    if is_sparse and padding_row >= 0:
+        raise NotImplementedError("jit: embedding_bag cannot be compiled with both sparse and padding_idx; drop one")
     owners, sizes = _bags(indices, offsets, gradient.shape[0], padding_row)
     if mode == _MAX:
         table = filled([rows, gradient.shape[1]], 0, gradient.dtype)
@@ -143,7 +146,10 @@ def _embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, 
     if mode == _MEAN:
         gradient = gradient / typed(gk.maximum(sizes[:-1, None], 1), gradient.dtype)
     each = _for_each_index(gradient, owners)
-    return embedding_backward(each if shares is None else each * shares[:, None], indices, rows, -1, False)
+    each = each if shares is None else each * shares[:, None]
+    if is_sparse:
+        return Rows(read(indices), read(each), (rows, each.shape[1]))
+    return embedding_backward(each, indices, rows, -1, False)
 
 
 @rule("_embedding_bag_per_sample_weights_backward")

@@ -8,6 +8,8 @@ needs: its rule gets None too, and any other use is refused.
 
 A rule may ask for more by its keywords: `generator`, which is one of ours; `count`, a `Count`; and `real`, a `Real`.
 
+Half floats come as float32. Only the rules named in `FOR_COMPLEX` get complex numbers.
+
 One rule also serves the forms that work in place, fill `out=` or start with `_foreach_`. An operation without a rule
 goes through PyTorch's own decomposition, if it has one.
 """
@@ -25,11 +27,13 @@ import torch
 from gradkiln.core import dtypes
 from gradkiln.core.basics import reshape
 from gradkiln.core.dim import plain
-from gradkiln.core.dtypes import DType, is_bool, is_float
+from gradkiln.core.dtypes import DType, complex_of, is_bool, is_complex, is_differentiable, is_float
 from gradkiln.core.node import Node, quietly
 from gradkiln.primitives.arrays.indexing import checked_index
+from gradkiln.primitives.complexes.parts import real
 from gradkiln.primitives.control.host import check
 from gradkiln.pytorch.arrays import DTYPES, TORCH_DTYPES
+from gradkiln.pytorch.halves import computed_in
 from gradkiln.tensors.operands import Scalar, node_of
 from gradkiln.tensors.tensor import Tensor, read, wrap
 from gradkiln.transforms.differentiation import vjp
@@ -60,6 +64,7 @@ VIEW_RULES: dict[str, Callable[..., Any]] = {}
 """Each takes a shape and the other arguments, and gives the steps to the view, or a list of those for several."""
 COMPOSITIONS: dict[str, Callable[..., Any]] = {}
 """Each is written in PyTorch's own operations, and runs in the place of the one that it is named for."""
+FOR_COMPLEX: set[str] = set()
 
 
 def rule(*names: str, writes: Sequence[str] = ()) -> Callable[[Function], Function]:
@@ -94,46 +99,58 @@ def is_number(value: Any) -> bool:
 
 
 def default_float() -> DType:
-    return DTYPES[torch.get_default_dtype()]
+    return computed_in(torch.get_default_dtype())
+
+
+def _is_complex(value: Any) -> bool:
+    return is_complex(value.dtype) if isinstance(value, Tensor) else isinstance(value, complex)
 
 
 def typed(value: Any, dtype: DType) -> Tensor:
     """A tensor or a number in this type. As in PyTorch, an integer that does not fit wraps round."""
-    if isinstance(value, complex):
-        raise NotImplementedError("jit: complex numbers cannot be compiled")
-    if type(value) is int and not is_float(dtype):
+    if not is_complex(dtype) and not is_bool(dtype) and _is_complex(value):
+        value = value.real if is_number(value) else wrap(real(read(value)))
+    if type(value) is int and not is_differentiable(dtype):
         return wrap(node_of("jit", quietly().run(dtypes.int64.type(value).astype, dtype)))
     return wrap(node_of("jit", value, dtype))
 
 
 def _kind(dtype: DType) -> int:
-    return 2 if is_float(dtype) else int(not is_bool(dtype))
+    return 3 if is_complex(dtype) else 2 if is_float(dtype) else int(not is_bool(dtype))
 
 
 def _promoted(first: DType, second: DType) -> DType:
     return first if first == second else DTYPES[torch.promote_types(TORCH_DTYPES[first], TORCH_DTYPES[second])]
 
 
+def _type_of_number(number: Any) -> DType:
+    if isinstance(number, complex):
+        return complex_of(default_float())
+    return (
+        dtypes.bool_
+        if type(number) is bool
+        else default_float()
+        if isinstance(number, float | Scalar)
+        else dtypes.int64
+    )
+
+
 def common_type(*values: Any) -> DType:
     """PyTorch's: tensors of rank 0, and after them numbers, count only if they are of a higher kind."""
     found: DType | None = None
     tensors = [own for own in values if not is_number(own)]
-    numbers = [
-        dtypes.bool_ if type(own) is bool else default_float() if isinstance(own, float | Scalar) else dtypes.int64
-        for own in values
-        if is_number(own) and own is not None
-    ]
+    numbers = [_type_of_number(own) for own in values if is_number(own) and own is not None]
     for group in ([own.dtype for own in tensors if own.ndim], [own.dtype for own in tensors if not own.ndim], numbers):
         if group and (found is None or max(map(_kind, group)) > _kind(found)):
-            found = functools.reduce(_promoted, group)
+            found = complex_of(found) if found is not None and is_float(found) else functools.reduce(_promoted, group)
     assert found is not None
     return found
 
 
 def common(*values: Any, floats: bool = False) -> list[Any]:
-    """The values as tensors of one type, which `floats` makes a float type. None stays."""
+    """The values as tensors of one type, which `floats` makes a float or complex type. None stays."""
     dtype = common_type(*values)
-    dtype = default_float() if floats and not is_float(dtype) else dtype
+    dtype = default_float() if floats and not is_differentiable(dtype) else dtype
     return [None if own is None else typed(own, dtype) for own in values]
 
 

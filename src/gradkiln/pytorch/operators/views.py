@@ -10,7 +10,7 @@ from gradkiln.core.dim import is_negative, plain
 from gradkiln.core.shapes import Shape
 from gradkiln.functions.indexing import resolve_slice
 from gradkiln.primitives.arrays.windows import Window
-from gradkiln.pytorch.memory import Expand, Nothing, Steps, Unfold
+from gradkiln.pytorch.memory import Expand, Nothing, Pairs, Steps, Unfold
 from gradkiln.pytorch.operators.table import axis_of, view_rule
 from gradkiln.tensors.lenses import Diagonal, Reshape, Slice, Transpose
 
@@ -25,6 +25,10 @@ def _is(size: Any, number: int) -> bool:
 @view_rule("alias", "detach", "lift_fresh", "as_strided", "resize", "_conj", "_neg_view", "_make_dual", "_fw_primal")
 def _same(shape: Shape, *others: Any) -> Steps:
     return ()
+
+
+view_rule("view_as_real")(lambda shape: (Pairs(are_joined=False),))
+view_rule("view_as_complex")(lambda shape: (Pairs(are_joined=True),))
 
 
 @view_rule("view", "_unsafe_view", "_reshape_alias")

@@ -11,6 +11,7 @@ import torch
 from gradkiln.nn.cells import GRUStep, LSTMStep, PlainStep, Weights
 from gradkiln.nn.functional.sequences import run_over_time
 from gradkiln.pytorch import private
+from gradkiln.pytorch.halves import widened
 from gradkiln.pytorch.recorder import Recorder
 from gradkiln.pytorch.sizes import real_of
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -44,7 +45,7 @@ class _Whole(torch.autograd.Function):
 
 
 def _adopted(recorder: Recorder, found: list[Any], ours: Callable[..., Any], tensors: Any) -> Any:
-    values = ours(*[wrap(recorder.ledger.node_of(own)) for own in tensors])
+    values = ours(*[wrap(widened(recorder.ledger.node_of(own))) for own in tensors])
     return tuple(recorder.ledger.adopt(real, read(value)) for real, value in zip(found, values, strict=True))
 
 
@@ -88,6 +89,9 @@ def _their_layer(function: Any, has_biases: bool, reverse: bool, states: int, x:
 def run_layers(recorder: Recorder, function: Any, x: Any, start: Any, weights: Any, *settings: Any) -> Any:
     """With the arguments of `torch.lstm` and its relatives."""
     has_biases, layers, dropout, is_training, is_bidirectional, batch_first = settings
+    if x.is_complex() or torch.is_autocast_enabled("cpu"):
+        kind, remedy = ("for complex numbers", "use cells") if x.is_complex() else ("under autocast", "switch that off")
+        recorder.ledger.refuse(f"{function.__name__} cannot be compiled {kind}; {remedy} for this layer")
     starts = list(start) if isinstance(start, list | tuple) else [start]
     x = x.transpose(0, 1) if batch_first else x
     finals: list[list[torch.Tensor]] = []

@@ -11,7 +11,8 @@ import torch
 
 from gradkiln.core.dtypes import float64
 from gradkiln.pytorch import private
-from gradkiln.pytorch.arrays import DTYPES
+from gradkiln.pytorch.arrays import DTYPES, array_of
+from gradkiln.pytorch.halves import HALVES
 from gradkiln.pytorch.recorder import Recorder, tensors_in
 from gradkiln.pytorch.sizes import real_of
 from gradkiln.pytorch.values.integers import pinned
@@ -20,11 +21,13 @@ from gradkiln.tensors.tensor import wrap
 
 MAKE_TENSORS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+_KEEP_DIGITS = ("mul", "div", "truediv", "lerp")
+"""They do not round a number to the half type of their tensor."""
 _CLAMPS = ("clamp", "clip")
 _FILLS = ("full", "full_like", "new_full")
 TAKE_TENSORS = frozenset([*_ARITHMETIC, "rsub", "lerp", "fill", "masked_fill", "where", "clamp_min", "clamp_max"])
 """For a number they take a tensor of rank 0 too, with the same meaning."""
-ONE_OPERATION = frozenset(["add", "sub", "addcmul", "addcdiv", "clamp", *_FILLS])
+ONE_OPERATION = frozenset(["add", "sub", "addcmul", "addcdiv", "clamp", "lerp", *_FILLS])
 """Each is the ATen operation of its name, whose rule takes run-time numbers."""
 
 
@@ -81,7 +84,7 @@ class Incoming:
         others = {name: own for name, own in keywords.items() if name not in ("data", "obj")}
         with private.unrecorded():
             like = function(*real_of(arguments[:at]), mapped(shadow, real_of(data)), *arguments[at + 1 :], **others)
-            is_shared = isinstance(data, np.ndarray) and np.may_share_memory(like.detach().numpy(), shadow(data))
+            is_shared = isinstance(data, np.ndarray) and np.may_share_memory(array_of(like), shadow(data))
         if is_shared:
             return self.from_numpy(data)
         return self._joined(data, like.dtype).requires_grad_(like.requires_grad)
@@ -143,7 +146,10 @@ class Incoming:
             dtypes = [torch.result_type(own, 1 if is_whole else 1.0) for own in real_of(tensors)]
             dtype = functools.reduce(torch.promote_types, dtypes)
             is_same_type = stem in _ARITHMETIC or all(own.dtype in (dtype, torch.bool) for own in tensors)
-        is_wide = dtype.is_floating_point or dtype is torch.int64
+        if dtype in HALVES and stem in _KEEP_DIGITS:  # A tensor of rank 0 keeps them too, beside one with axes.
+            is_alike = stem != "lerp" and all(own.ndim and own.dtype is dtype for own in tensors)
+            return self.tensor_for(value, torch.float32) if is_alike else value
+        is_wide = dtype.is_floating_point or dtype.is_complex or dtype is torch.int64
         return self.tensor_for(value, dtype) if is_same_type and is_wide and dtype in DTYPES else value
 
     def _filled(self, function: Any, arguments: Any, keywords: Any) -> Any:

@@ -8,13 +8,18 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from gradkiln.core.basics import where
-from gradkiln.core.dtypes import float64
+from gradkiln.core.dtypes import float64, int64
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
+from gradkiln.pytorch.values.integers import Pin, item
+from gradkiln.staging.python.places import Item, Place
 from gradkiln.staging.stand_ins.base import followed, is_computed
+from gradkiln.staging.trace import Lifted
 from gradkiln.tensors.operands import Scalar, node_of
-from gradkiln.tensors.tensor import wrap
+from gradkiln.tensors.tensor import read, wrap
 
 if TYPE_CHECKING:
     from gradkiln.staging.tracer import Tracer
@@ -33,6 +38,22 @@ class Counters:
             message = "the parameters' counts of steps must stay as far apart as they were"
             self._tracer.branches.assume(equal(own.node(), first.node()), message)
         return first
+
+
+def lift_counts(tracer: Tracer, place: Place, pin: Pin) -> None:
+    """If the place has the state of a `SparseAdam`, which counts in Python's integers: make those run-time inputs."""
+    reach = tracer.watcher.reach
+    if not any(
+        issubclass(type(own), torch.optim.SparseAdam) and vars(own) is place.holder for own in reach.seen.values()
+    ):
+        return
+    for state in place.value.values():
+        count = Item(state, "step", "step")
+        if type(count.value) is int and id(state) not in reach.seen and (Item, count.identity) not in reach.places:
+            _, tensor = tracer.add_input(Lifted(count, None, count.value), (), int64)
+            reach.guard(count)
+            reach.lifted[count] = state["step"] = item(tracer.inputs, count.value, read(tensor), pin)
+            tracer.watcher.has_stand_ins = True
 
 
 def _extreme(built_in: Callable[..., Any], *values: Any, **keywords: Any) -> Any:

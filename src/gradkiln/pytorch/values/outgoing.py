@@ -18,7 +18,6 @@ from gradkiln.core.node import Node, constant
 from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import DTYPES
-from gradkiln.pytorch.halves import HALVES
 from gradkiln.pytorch.ledger import Ledger, NeedsTheWholeTrace
 from gradkiln.pytorch.recorder import tensors_in
 from gradkiln.pytorch.sizes import real_of
@@ -53,7 +52,7 @@ class _Integers:
 _integers: weakref.WeakKeyDictionary[Habits, _Integers] = weakref.WeakKeyDictionary()
 
 
-def _calling_module() -> str:
+def calling_module() -> str:
     frame: Any = sys._getframe(1)
     while (name := str(frame.f_globals.get("__name__"))).startswith("gradkiln."):
         frame = frame.f_back
@@ -69,8 +68,6 @@ class Outgoing:
     def read(self, function: Callable[..., Any], name: str, arguments: Any, keywords: Any) -> Any:
         """Call one of the `READERS`."""
         tensor, ledger = arguments[0], self.ledger
-        if tensor.dtype in HALVES:
-            ledger.note(f"needs the value of a tensor of {tensor.dtype} in Python", "convert it with float()")
         if private.is_functorch_tensor(tensor) or tensor.dtype not in DTYPES:
             return function(*arguments, **keywords)
         with private.unrecorded():
@@ -80,10 +77,10 @@ class Outgoing:
             return value
         if isinstance(value, bool):
             return self.tracer.branches.decide(node, value)
-        if name == "item" and (number := self._stand_in(tensor, value)) is not None:
+        if name == "item" and not tensor.is_complex() and (number := self._stand_in(tensor, value)) is not None:
             return number
-        if name in _GIVE_NUMBERS and not tensor.is_floating_point():
-            ledger.aside(self._pin_for_python, node, ledger.aside(ledger.value_of, tensor))
+        if name in _GIVE_NUMBERS and not (tensor.is_floating_point() or tensor.is_complex()):
+            ledger.aside(self.pin_for_python, node, ledger.aside(ledger.value_of, tensor))
         else:
             ledger.note("needs a tensor's value in Python", _OUTSIDE)
         if name in _MAY_WRITE:
@@ -92,7 +89,7 @@ class Outgoing:
 
     def _stand_in(self, tensor: torch.Tensor, value: float) -> Any:
         """For what `.item()` gives. None if the caller must have the number itself."""
-        tracer, caller = self.tracer, _calling_module()
+        tracer, caller = self.tracer, calling_module()
         if caller.partition(".")[0] == "torch":
             if isinstance(value, int):  # It is a size.
                 return None
@@ -102,11 +99,11 @@ class Outgoing:
             tracer.watcher.has_stand_ins = True
         node = reshape(self.ledger.aside(self.ledger.crossing, tensor), ())
         if isinstance(value, int):
-            return item(tracer.inputs, value, node, self._pin_for_python)
+            return item(tracer.inputs, value, node, self.pin_for_python)
         number = stand_in(tracer.inputs, value, wrap(cast(node, float64), Scalar), tracer.inputs.add_computed())
         return self._counters.shared(number) if caller == "torch.optim.optimizer" and value.is_integer() else number
 
-    def _pin_for_python(self, node: Node, value: Any) -> None:
+    def pin_for_python(self, node: Node, value: Any) -> None:
         if self.ledger.is_on_trial:  # The trial's guards are dropped, and the integer would stay a constant.
             raise NeedsTheWholeTrace
         value = np.asarray(value, node.dtype)
@@ -124,5 +121,6 @@ class Outgoing:
     def pin_integers(self, values: Any, what: str) -> None:
         """PyTorch's C++ is about to read the memory of the integer tensors among these."""
         for tensor in tensors_in(values):
-            if not tensor.is_floating_point() and (node := self.ledger.node_of(tensor)).value is None:
+            is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+            if is_whole and (node := self.ledger.node_of(tensor)).value is None:
                 self.tracer.branches.pin(equal(node, constant(self.ledger.value_of(tensor))), what)

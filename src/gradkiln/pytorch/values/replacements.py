@@ -6,6 +6,7 @@ import contextlib
 import math
 import operator
 import threading
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ _TESTS: dict[Callable[[Any], bool], Callable[[Any], Any]] = {
     math.isnan: lambda value: operator.ne(value, value),
 }
 """Training loops check their loss with these. As comparisons they are branches, and need no value in Python."""
+_ROOTS = types.SimpleNamespace(**vars(math) | {"sqrt": lambda value: value**0.5})
+"""`math` for `SparseAdam`, which takes the root of a number that depends on its count of steps."""
 
 
 def _replaced_test(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -97,6 +100,6 @@ def replacements(incoming: Incoming) -> Iterator[None]:
             name = original.__name__
             if vars(home)[name] is original or (home, name) in _made:  # What the user has replaced stays.
                 stack.enter_context(_replaced(watcher.reach, home, name, own))
-        for home, name, own in private.without_dynamo():
+        for home, name, own in [*private.without_dynamo(), (private.HOME_OF_SPARSE_ADAM, "math", _ROOTS)]:
             stack.enter_context(_replaced(watcher.reach, home, name, own))
         yield
