@@ -21,6 +21,7 @@ SMALL = {
     "eigh": {"matrices": 9},
     "kalman": {"steps": 60},
     "solve": {"rows": 9},
+    "burgers": {"points": 64},
     "cache": {"rows": 7},
 }
 MACHINE = {"processor": "a processor", "cores": 2, "peak_flops": 1e11, "versions": {}}
@@ -62,6 +63,15 @@ def test_newton_solves_keplers_equation():
     anomalies, eccentricities = workloads.problem("newton", **SMALL["newton"]).data
     (angles,) = results("newton", "gradkiln", "compiled", calls=1)
     assert_agree(angles - eccentricities * np.sin(angles), anomalies)
+
+
+def test_burgers_agrees_with_the_cole_hopf_solution():
+    from benchmarks.programs.arrays import TIME_STEP, TIME_STEPS, VISCOSITY
+
+    x, shift = np.linspace(0, 2 * np.pi, 64, endpoint=False)[:, None], np.linspace(-2, 2, 4001)
+    weights = np.exp((np.cos(x - shift) - shift**2 / (2 * TIME_STEP * TIME_STEPS)) / (2 * VISCOSITY))
+    expected = (np.sin(x - shift) * weights).sum(1) / weights.sum(1)
+    assert_agree(results("burgers", "gradkiln", "compiled", calls=1)[0], expected)
 
 
 def test_the_square_root_filter_is_a_kalman_filter():

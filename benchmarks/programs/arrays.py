@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 Array = Any
 
 NEWTON_TOLERANCE = 1e-12
+VISCOSITY, TIME_STEP, TIME_STEPS = 0.01, 1e-3, 200
 
 
 class Library(NamedTuple):
@@ -70,4 +71,24 @@ def solve(library: Library, matrix: Array, side: Array) -> Array:
     return library.numpy.linalg.solve(matrix, side)
 
 
-PROGRAMS = {"newton": newton, "eigh": eigh, "kalman": kalman, "solve": solve}
+def burgers(library: Library, start: Array) -> Array:
+    """Burgers' equation on a circle, by RK4 on the Fourier coefficients. Diffusion is integrated exactly."""
+    xp, points = library.numpy, len(start)
+    waves = xp.arange(points // 2 + 1, dtype=start.dtype)
+    decay = xp.exp(-VISCOSITY * waves**2 * TIME_STEP / 2)
+    advection = -0.5j * TIME_STEP * waves * (waves < points / 3)  # The highest third would alias.
+
+    def change(spectrum: Array) -> Array:
+        return advection * xp.fft.rfft(xp.fft.irfft(spectrum, points) ** 2)
+
+    def advance(spectrum: Array, _: Array) -> tuple[Array, None]:
+        first = change(spectrum)
+        second = change(decay * (spectrum + first / 2))
+        third = change(decay * spectrum + second / 2)
+        fourth = change(decay**2 * spectrum + decay * third)
+        return decay**2 * spectrum + (decay**2 * first + 2 * decay * (second + third) + fourth) / 6, None
+
+    return xp.fft.irfft(library.scan(advance, xp.fft.rfft(start), xp.arange(TIME_STEPS))[0], points)
+
+
+PROGRAMS = {"newton": newton, "eigh": eigh, "kalman": kalman, "solve": solve, "burgers": burgers}

@@ -24,6 +24,10 @@ def _system(random: Generator, sizes: Sizes) -> Made:
     return {}, (random.standard_normal((sizes["rows"], sizes["rows"])), random.standard_normal(sizes["rows"]))
 
 
+def _wave(random: Generator, sizes: Sizes) -> Made:
+    return {}, (np.sin(np.linspace(0, 2 * np.pi, sizes["points"], endpoint=False)),)
+
+
 def _cache(random: Generator, sizes: Sizes) -> Made:
     return {"cache": random.standard_normal((sizes["rows"], sizes["width"]))}, (random.standard_normal(sizes["width"]),)
 
@@ -35,5 +39,6 @@ WORKLOADS = {
         _tracking, {"states": 4, "sensors": 2, "steps": 1000}, {"states": 5, "sensors": 3, "steps": 997}
     ),
     "solve": Workload(_system, {"rows": 1200}, {"rows": 1201}, lambda sizes: sizes["rows"] ** 3 // 3),
+    "burgers": Workload(_wave, {"points": 2048}, {"points": 2025}),
     "cache": Workload(_cache, {"rows": 4096, "width": 256}, {"rows": 4099, "width": 251}),
 }

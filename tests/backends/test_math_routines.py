@@ -92,6 +92,11 @@ def source():
             f"void map_near_pow_{suffix}({scalar} *__restrict y, const {scalar} *__restrict x, long blocks) {{\n"
             f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_near_pow_{suffix}(y[i], x[i]);\n}}\n"
         )
+    for half in ("float16", "bfloat16"):
+        loops += (
+            f"void map_{half}(float *__restrict y, const float *__restrict x, long blocks) {{\n"
+            f"  for (long i = 0; i < blocks * {BLOCK}; i++) y[i] = gk_from_{half}(gk_to_{half}(x[i]));\n}}\n"
+        )
     definitions = definitions_for(loops)
     stems = [path.stem for path in HEADERS.glob("*.h") if not path.stem.endswith(("_i64", "_u64"))]
     assert all(f"gk_{stem}(" in definitions for stem in stems)

@@ -141,3 +141,18 @@ class TestSchedule:
         (region,) = statements(program, Parallel)
         assert region.counter.count > program.target.threads
         assert {access.buffer.private for copy in region.setup for access in copy.writes()} == {True}
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_a_small_batch_is_divided_along_another_axis(batch, threads):
+    model = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.GroupNorm(2, 32), nn.Conv2d(32, 32, 3, padding=1))
+    x, runs = gk.asarray(normal(batch, 16, 32, 32)), []
+    for count in (1, 16):
+        threads(count)
+        function = gk.jit(gk.grad(lambda x: gk.sum(model(x) ** 2)))
+        with gk.no_grad():
+            runs.append(function(x).numpy())
+    program = function.program()
+    regions = [region for region in statements(program, Parallel) if statements(program, Product, region)]
+    assert len(regions) >= 4 and min(region.counter.count + bool(region.rest) for region in regions) >= 8
+    np.testing.assert_array_equal(*runs)

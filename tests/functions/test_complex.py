@@ -83,13 +83,13 @@ def test_jacobians_and_holomorphic_functions():
 def test_loops_branches_vmap_and_callbacks(staged):
     def run(z, steps):
         last, path = gk.scan(lambda c, step: (c * z + step, gk.cond(step.real > 0, lambda: c, lambda: 1j)), 0j, steps)
-        count = gk.while_loop(lambda c: abs(c[0]) < 50, lambda c: (c[0] * (z + 3), c[1] + 1), (z, 0))[1]
+        count = gk.while_loop(lambda c: abs(c[0]) < 50, lambda c: (c[0] * (z + 4), c[1] + 1), (z, 0))[1]
         return last, path, count, gk.pure_callback(np.conj, z, z), gk.cumprod(steps)
 
     points, steps = numbers(9), numbers(4, seed=1)
     found = staged(gk.vmap(run, (0, None)))(gk.asarray(points), gk.asarray(steps))
     paths = np.array([[np.polyval(steps[:count], z) for count in range(4)] for z in points])
-    counts = np.ceil(np.log(50 / abs(points)) / np.log(abs(points + 3)))
+    counts = np.ceil(np.log(50 / abs(points)) / np.log(abs(points + 4)))
     expected = np.polyval(steps, points), np.where(steps.real > 0, paths, 1j), counts, points.conj()
     for own, wanted in zip(found, [*expected, np.tile(np.cumprod(steps), (9, 1))], strict=True):
         assert_allclose(own, wanted, rtol=1e-12)

@@ -31,6 +31,7 @@ swapaxes(x, 0, 1); take(x, [2, 0], 1); take_along_axis(x, np.argsort(x), 1); ten
 trace(x, 1); transpose(x); trapezoid(x, v); tril(x); triu(x, 1); unique_all(v); unique_counts(v)
 unique_inverse(v); unique_values(v[:1]); unstack(x); vander(v, 4); var(x, 0, None, None, 1); vdot(x, x)
 trapezoid(v, x); vstack([v, x]); where(x > 1, x, 0); zeros_like(x)
+angle(x - 1j); concatenate([v, [1j]]).real; fft.fft(v).imag
 block([[x, x]]); dstack(deque([x, x])); percentile(x, 30); quantile(x, [0.2, 0.7], 1); nanmedian(x, 1); nanmax(x, 0)
 gradient(x, v, axis=0); select([x > 1], [x], 2); polyfit(v, x, 1); corrcoef(x); nanstd(x, 1); delete(x, 1, 0)
 atleast_3d(x); bincount([0, 2, 2], v); correlate(v, v[:2], "full"); diagflat(v); digitize(v, [1]); fix(x); fliplr(x)
@@ -47,14 +48,12 @@ linalg.tensordot(x, x, axes=1); linalg.vecdot(x, v); linalg.vector_norm(x, ord=3
 HANDED_OVER = re.split(r"; |\n", CALLS.strip())
 WITHOUT_A_COUNTERPART = [
     "percentile(x, 30, method='hazen')",
-    "fft.fft(v)",
     "partition(v, 1)",
     "linalg.multi_dot(deque([x, x]))",
     "histogram(v, 'auto')",
     "linalg.lstsq(x, v)[0]",
     "pad(x, 1, 'mean')",
     "sum(x, where=x > 1)",
-    "concatenate([v, [1j]])",
     "atleast_1d(v, v)",
     "dot(x, v, out=np.zeros(3))",
 ]

@@ -181,8 +181,8 @@ def test_what_only_numpy_can_mean_stays_numpys(expression):
 
 def test_advice_hides_no_attribute_of_a_module():
     model = gk.nn.Module()
-    model.add_module("half", gk.nn.Linear(1, 1))
-    assert list(model.state_dict()) == ["half.weight", "half.bias"] and model.half.in_features == 1
+    model.add_module("compile", gk.nn.Linear(1, 1))
+    assert list(model.state_dict()) == ["compile.weight", "compile.bias"] and model.compile.in_features == 1
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ class TestPython:
             batch, time, _ = x.shape
             return 2 * x[:, -8:] if time > 5 else -x, time * batch, isinstance(time, int), x[:1].squeeze(), x[:, 1:]
 
-        assert compare(function, [*SHAPES, (5, 3), (2, 11), (3, 6)]).compile_count == 2
+        # One for each of three ranges of time: up to 5, up to the slice's 8, and beyond.
+        assert compare(function, [*SHAPES, (5, 3), (2, 11), (3, 6)]).compile_count == 3
 
     @pytest.mark.parametrize(
         "function",

@@ -75,7 +75,7 @@ def finfo(type: Any, /) -> FloatInfo:
     dtype = dtypes.part_of(_dtype_of("finfo", type))
     if not is_float(dtype):
         raise ValueError(f"finfo: got {dtype}, which is not a float type; for integers use gk.iinfo")
-    info = (np if dtype.kind == "f" else importlib.import_module("ml_dtypes")).finfo(dtype)
+    info = (np if issubclass(dtype.type, np.floating) else importlib.import_module("ml_dtypes")).finfo(dtype)
     tiny = float(info.smallest_normal)
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), tiny, tiny, dtype)
 

@@ -35,7 +35,8 @@ def _parts(function: str, arrays: Any) -> list[Node]:
         raise TypeError(f"{function}: got a {type(arrays).__name__}; pass the tensors in a list or tuple")
     if len(arrays) == 0:
         raise ValueError(f"{function}: got no tensors; pass at least one")
-    if isinstance(first := arrays[0], Tensor) and is_half(first.dtype):
+    first = arrays if isinstance(arrays, Tensor) else arrays[0]
+    if isinstance(first, Tensor) and is_half(first.dtype):
         nodes = [stored_node(function, own) for own in arrays]
         if all(own.dtype == first.dtype for own in nodes):
             return nodes

@@ -57,8 +57,8 @@ def expose_owned_axes(kernel: Kernel, owners: Partition) -> Callable[[], None] |
     return None
 
 
-def best_axes(kernel: Kernel, owners: Partition, in_loop: bool, tuning: Tuning) -> list[int]:
-    """The axes worth dividing, best first: those that leave most bytes with the thread that has them."""
+def best_axes(kernel: Kernel, owners: Partition, in_loop: bool, tuning: Tuning, narrow: list[int]) -> list[int]:
+    """The axes worth dividing that are not `narrow`. First come those that leave most bytes with their thread."""
 
     def weight(buffer: Buffer, period: int) -> float:
         if buffer in owners:
@@ -75,7 +75,7 @@ def best_axes(kernel: Kernel, owners: Partition, in_loop: bool, tuning: Tuning) 
         )
 
     # The next step of a loop needs all the columns of this one's product.
-    barred = vector_axis(kernel) if in_loop and isinstance(kernel, Product) else None
-    scores = {axis: kept_bytes(axis) for axis, reduced in enumerate(kernel.reduced) if not reduced and axis != barred}
+    barred = [vector_axis(kernel)] if in_loop and isinstance(kernel, Product) else narrow
+    scores = {axis: kept_bytes(axis) for axis, summed in enumerate(kernel.reduced) if not summed and axis not in barred}
     ranked = sorted(scores, key=lambda axis: -scores[axis])
     return [axis for axis in ranked if 3 * scores[axis] >= scores[ranked[0]]]

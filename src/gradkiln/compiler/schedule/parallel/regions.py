@@ -43,6 +43,20 @@ def _smallest_share(kernel: Kernel, axis: int, target: Target) -> int:
     return 8 if axis == len(kernel.sizes) - 1 and kernel.sizes[axis] > _LONG_ROW else 1
 
 
+def _possible_tasks(kernel: Kernel, axis: int, target: Target) -> int:
+    return 0 if kernel.reduced[axis] else kernel.sizes[axis] // _smallest_share(kernel, axis, target)
+
+
+def _needed_tasks(kernel: Kernel, target: Target) -> int:
+    """A large product leaves a small batch for another axis, rather than leave half of the threads idle."""
+    if not isinstance(kernel, Product) or target.threads <= 2:
+        return 0
+    axes = [axis for axis in range(len(kernel.sizes)) if all(own for _, own in periods(kernel, kernel.writes(), axis))]
+    most = max((_possible_tasks(kernel, axis, target) for axis in axes), default=0)
+    busy = min(target.threads, most, int(cycles(kernel)) // max(target.tuning.worth_region, 1))
+    return busy // 2 + 1 if busy > 2 else 0
+
+
 @dataclass
 class Region:
     target: Target
@@ -97,13 +111,15 @@ class Region:
         owners = {buffer: period for buffer, period in owners.items() if period}
         if undo := expose_owned_axes(kernel, owners):
             self.undoings.append(undo)
-        choices = best_axes(kernel, owners, in_loop, self.target.tuning)[0 if self.axes else self.passed_over :]
+        needed = 0 if in_loop else _needed_tasks(kernel, self.target)
+        narrow = [axis for axis in range(len(kernel.sizes)) if _possible_tasks(kernel, axis, self.target) < needed]
+        choices = best_axes(kernel, owners, in_loop, self.target.tuning, narrow)[0 if self.axes else self.passed_over :]
         for axis in choices:
             size = kernel.sizes[axis]
             units = math.gcd(self.units, size)
-            most_tasks = min(self.most_tasks, size // _smallest_share(kernel, axis, self.target))
+            most_tasks = min(self.most_tasks, _possible_tasks(kernel, axis, self.target))
             enough = min(self.target.threads, self.units or size, self.target.tuning.enough_tasks)
-            if min(units, most_tasks) < max(2, enough):
+            if min(units, most_tasks) < max(2, enough, needed):
                 continue
             if (
                 min(units, most_tasks) < min(self.units, self.most_tasks, self._wanted_tasks() // 4)
