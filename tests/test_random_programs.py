@@ -198,7 +198,7 @@ def check_programs(seeds, single="float32"):
 def test_random_programs(first, threads, tune):
     if first // GROUP % 4 == 3:  # These are divided into tasks, however small they are.
         tune(worth_threads=0, worth_dividing=0, worth_region=0, worth_starting=0)
-        threads(2 + first // GROUP // 4 % 2)
+        threads((2, 8, 3)[first // GROUP // 4 % 3])
     check_programs(range(first, min(first + GROUP, END)))
 
 

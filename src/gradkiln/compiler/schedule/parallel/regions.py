@@ -51,8 +51,7 @@ def _needed_tasks(kernel: Kernel, target: Target) -> int:
     """A large product leaves a small batch for another axis, rather than leave half of the threads idle."""
     if not isinstance(kernel, Product) or target.threads <= 2:
         return 0
-    axes = [axis for axis in range(len(kernel.sizes)) if all(own for _, own in periods(kernel, kernel.writes(), axis))]
-    most = max((_possible_tasks(kernel, axis, target) for axis in axes), default=0)
+    most = max(_possible_tasks(kernel, axis, target) for axis in range(len(kernel.sizes)))
     busy = min(target.threads, most, int(cycles(kernel)) // max(target.tuning.worth_region, 1))
     return busy // 2 + 1 if busy > 2 else 0
 
@@ -71,6 +70,7 @@ class Region:
     read: Partition = field(default_factory=dict)
     undoings: list[Callable[[], None]] = field(default_factory=list)
     fallible: bool = False
+    is_closed: bool = False  # Its one kernel's tasks write no whole slabs, so no other can follow them.
     cycles: float = 0
     divided_bytes: int = 0
     shared_bytes: int = 0
@@ -102,7 +102,7 @@ class Region:
             self.undoings.pop()()
 
     def _admit_kernel(self, kernel: Kernel, in_loop: bool) -> bool:
-        if kernel.ordered:
+        if kernel.ordered or self.is_closed:
             return False
         owners = {
             access.buffer: self.written.get(access.buffer) or self.owners.get(access.buffer)
@@ -130,6 +130,9 @@ class Region:
                 continue  # A small kernel is not worth making every task too large for the cache.
             writes, reads = periods(kernel, kernel.writes(), axis), periods(kernel, kernel.reads(), axis)
             own = dict(writes)
+            if needed and not self.axes and not all(own.values()) and own.keys().isdisjoint(dict(reads)):
+                self.units, self.most_tasks, self.axes[kernel], self.is_closed = units, most_tasks, axis, True
+                return True
             if all(
                 period and period == own[buffer] == self.written.get(buffer, period) == self.read.get(buffer, period)
                 for buffer, period in writes
