@@ -4,9 +4,10 @@ import re
 import sys
 
 import pytest
-from export_support import MODELS, STRICT, predictor, run, run_self_test, trainer
+from export_support import MODELS, STRICT, normal, predictor, run, run_self_test, trainer
 
 import gradkiln as gk
+from gradkiln import nn
 
 pytestmark = pytest.mark.cross
 
@@ -77,7 +78,11 @@ def test_bare_metal_links_with_no_heap_no_doubles_and_a_small_stack(name, core, 
     assert "model_train" in run("arm-none-eabi-nm", tmp_path / "firmware")
     assert not re.search(r"__aeabi_(d|\w+2d)", run("arm-none-eabi-nm", "-u", tmp_path / "model.o"))
 
-    # The same objects run in qemu, with a start that makes Linux's exit call.
+    run_in_qemu(compiler, objects, tmp_path)
+
+
+def run_in_qemu(compiler, objects, tmp_path):
+    """With a start that makes Linux's exit call."""
     (tmp_path / "start.c").write_text(
         """const char *model_self_test(void);
         void start(void) {
@@ -87,3 +92,16 @@ def test_bare_metal_links_with_no_heap_no_doubles_and_a_small_stack(name, core, 
     )
     run(*compiler, "-nostartfiles", "-Wl,--entry=start", "start.c", *objects, "-o", "linux", folder=tmp_path)
     run("qemu-arm", tmp_path / "linux")
+
+
+@pytest.mark.parametrize("core", CORTEX)
+def test_a_model_in_integers_uses_no_floats(core, tmp_path):
+    gk.random.seed(0)
+    layers = [nn.Conv2d(4, 120, 1), nn.Hardswish(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(120, 4, 1)]
+    x = normal(1, 4, 4, 4)
+    model = gk.quantize(nn.Sequential(*layers).eval(), [x], int8_io=True)
+    gk.export_c(model, (x * 30).astype("int8"), path=tmp_path, target="scalar", self_test=True)
+    compiler = ["arm-none-eabi-gcc", *STRICT, "-mthumb", *CORTEX[core], "-ffunction-sections", "-DMODEL_NO_MAIN"]
+    run_in_qemu(compiler, ["model.c", "model_self_test.c", "--specs=nano.specs", "-Wl,--gc-sections"], tmp_path)
+    code = run("arm-none-eabi-objdump", "-d", tmp_path / "linux")
+    assert not re.search(r"__aeabi_[fd]|\.f32|fpscr", code)

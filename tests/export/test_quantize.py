@@ -103,6 +103,7 @@ def test_a_module_of_pytorch():
     torch.manual_seed(0)
     model, x = network(torch.nn, torch.nn.functional, torch.cat).eval(), torch.tensor(normal(1, 4, 8, 8))
     quantized = gk.quantize(model, map(torch.tensor, BATCHES))
+    assert gk.quantize(model, BATCHES).report == quantized.report
     assert error(quantized(x), model(x)) < 0.04 and [own.name for own in quantized.report] == NAMES
     assert all("[1, 4, 8, 8]" in own or "5]" in own for own in floats_in(quantized, x))
     one_by_one, every = gk.quantize(model, torch.tensor(BATCHES[0]).split(1)), torch.tensor(BATCHES[0])

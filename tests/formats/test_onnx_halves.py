@@ -112,9 +112,7 @@ def test_half_arguments_and_conversions_are_saved(tmp_path):
         return gk.concat([x[::-1], (y / 3).astype(gk.float16)]), (y * 7).astype(gk.float16) + x
 
     x, y = normal(4).astype(np.float16), normal(4)
-    gk.onnx.save(
-        function, gk.tensor(x, dtype=gk.float16), gk.tensor(y), path=tmp_path / "model.onnx", input_names=["x", "y"]
-    )
+    gk.onnx.save(function, x, y, path=tmp_path / "model.onnx", input_names=["x", "y"])
     expected = np.concatenate([x[::-1], (y / 3).astype(np.float16)]), rounded(y * 7, np.float16) + x
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for results in (gk.onnx.load(tmp_path / "model.onnx")(x, y), session.run(None, {"x": x, "y": y})):

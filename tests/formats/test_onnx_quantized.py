@@ -149,7 +149,13 @@ def test_dynamic_quantisation(name, kind, tmp_path):
 GRIDS = {"s": np.float32(0.043), "z": np.int8(-7), "t": np.float32(0.031), "u": np.int8(11), "r": np.float32(0.052)}
 LEVELS = {
     name: np.random.default_rng(0).integers(-128, 128, shape).astype(np.int8)
-    for name, shape in {"kernel": (8, 2, 3, 2), "cube": (5, 4, 1, 2, 2), "matrix": (7, 6), "table": (9, 5)}.items()
+    for name, shape in {
+        "kernel": (8, 2, 3, 2),
+        "cube": (5, 4, 1, 2, 2),
+        "matrix": (7, 6),
+        "table": (9, 5),
+        "turned": (4, 7, 3, 5),
+    }.items()
 }
 OTHERS = {
     "eight": np.linspace(0.001, 0.002, 8, dtype=np.float32),
@@ -158,6 +164,7 @@ OTHERS = {
     "zeros": np.arange(-3, 4, dtype=np.int8),
     "small": np.float32(0.001),
     "bias": normal((8,)),
+    "slopes": normal((4, 1, 1)),
     "floats": normal((6, 7)),
     "low": np.float32(-0.5),
     "high": np.float32(1.25),
@@ -176,6 +183,19 @@ BETWEEN = {
     "clipped": f"{CONVOLUTION.replace('c = ', 'd = ')}\n c = Clip(d, low, high)",
     "three axes": """e = Reshape(x, five)\n d = DequantizeLinear(e, s, z)\n w = DequantizeLinear(cube, small)
         c = Conv(d, w)""",
+    **{
+        f"spread {place}": f"w = DequantizeLinear(turned, seven)\n c = ConvTranspose<{layout}>(a, w, seven)"
+        for place, layout in enumerate(
+            [
+                "strides = [2, 3]",
+                "strides = [3, 2], pads = [2, 4, 0, 1], output_padding = [2, 1]",
+                "pads = [3, 0, 1, 1]",
+            ]
+        )
+    },
+    "split": "d, c = Split<axis = 1, num_outputs = 2>(a)",
+    "leak": "c = PRelu(a, slopes)",
+    "leak by bytes": "c = PRelu(a, b)",
     "transposed weights": DENSE,
     "rounded weights": "q = QuantizeLinear(floats, t, u)\n w = DequantizeLinear(q, t, u)\n c = MatMul(a, w)",
     "gemm": """e = Reshape(x, rows)\n d = DequantizeLinear(e, s, z)\n w = DequantizeLinear(matrix, small)
@@ -275,3 +295,12 @@ def test_bad_operators_are_named():
     model = gk.onnx.load(model_of(text.format("QLinearMatMul(x, s, z, matrix, s, z, s, z)"), GRIDS | LEVELS))
     with pytest.raises(ValueError, match=r"\(2, 4, 5, 6\) and \(7, 6\)"):
         model(*model.example_inputs())
+
+
+def test_the_runtimes_float16_converter_leaves_nodes_out_of_order():
+    converter = pytest.importorskip("onnxruntime.transformers.float16")
+    text = """(float[2, 3, 9, 8] x) => (float[2, 3, 18, 16] y) {
+        a = Tanh(x)  k = Constant<value = float[4] {1, 1, 2, 2}>()  y = Resize(a, , k)
+    }"""
+    file, x = converter.convert_float_to_float16(model_of(text, {})), normal(IMAGE).astype(np.float16)
+    np.testing.assert_allclose(gk.onnx.load(file)(x).numpy(), runtime(file, x)[0], 1e-3, strict=True)

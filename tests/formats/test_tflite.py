@@ -81,6 +81,8 @@ EXACT = {
     "padded": padded_convolution,
     "depthwise": lambda file: depthwise(file, fusedActivationFunction=RELU),
     "depthwise twice": lambda file: depthwise(file, 2, dilationHFactor=2),
+    "transposed": lambda file: transposed(file, SAME, (2, 18, 14, 4)),
+    "transposed, valid": lambda file: transposed(file, VALID, (2, 19, 15, 4)),
     "dense": dense,
     "dense with ties": lambda file: dense(file, (3, 7, 50), (2**-4, 2**-6, 2**-2), keepNumDims=True),
     "max pool": simple("MAX_POOL_2D", (2, 5, 4, 6), "Pool2D", **POOL),
@@ -145,8 +147,6 @@ WITHIN_A_STEP = {
     "sum": simple("SUM", (2, 9, 7), "Reducer", {"scale": 0.2}, [[3]]),
     "squared difference": simple("SQUARED_DIFFERENCE", grid={"scale": 0.5}, second=IMAGE),
     "matrices": simple("BATCH_MATMUL", (2, 9, 7, 4), "BatchMatMul", {"scale": 0.5}, second=(9, 4, 6), adjY=True),
-    "transposed": lambda file: transposed(file, SAME, (2, 18, 14, 4)),
-    "transposed, valid": lambda file: transposed(file, VALID, (2, 19, 15, 4)),
     "bilinear": simple("RESIZE_BILINEAR", (2, 18, 14, 6), "ResizeBilinear", None, [[18, 14]], halfPixelCenters=True),
 }
 CASES = EXACT | WITHIN_A_STEP
@@ -248,13 +248,39 @@ def test_float16_weights(tmp_path):
         assert gk.export_c(model, x, path=tmp_path, target="scalar").constant_bytes == 50 * 34 * dtype.itemsize
 
 
+def test_int8_weights_beside_floats_stay_bytes(tmp_path):
+    """LiteRT would also round the inputs, so the reference is the float file of the same numbers."""
+
+    def build(file, as_bytes):
+        def weights(*shape):
+            levels, scales = random_like(shape, "int8"), np.linspace(0.001, 0.002, shape[0], dtype="f")
+            return file.constant(levels, scales) if as_bytes else file.constant((levels.T * scales).T)
+
+        x = file.add(
+            "CONV_2D",
+            [file.input(*IMAGE), weights(16, 3, 3, 6), file.constant(random_like([16], "f"))],
+            (2, 5, 7, 16),
+            "Conv2D",
+            strideH=2,
+            strideW=1,
+        )
+        file.add("FULLY_CONNECTED", [x, weights(32, 560), -1], (2, 32), "FullyConnected")
+
+    x = random_like(IMAGE, "f")
+    (expected,) = reference(saved(lambda file: build(file, False), "float32", tmp_path))(x)
+    path = saved(lambda file: build(file, True), "float32", tmp_path)
+    model = gk.tflite.load(path)
+    np.testing.assert_allclose(model(x).detach().numpy(), expected, 2e-5, 2e-5)
+    assert gk.export_c(model, x, path=tmp_path, target="scalar").constant_bytes < path.stat().st_size
+
+
 def test_all_that_is_unsupported_is_listed(tmp_path):
     def build(file):
-        x = file.add("SVDF", [file.input(3, dtype="int16")], (3,))
+        x = file.add("RNN", [file.input(3, dtype="int16")], (3,))
         file.add("CUSTOM", [x], (3,))
         file.model.operatorCodes[-1].customCode = "Detect"
 
-    with pytest.raises(gk.tflite.UnsupportedError, match="SVDF, quantised INT16 tensors, the custom operator 'Detect'"):
+    with pytest.raises(gk.tflite.UnsupportedError, match="RNN, quantised INT16 tensors, the custom operator 'Detect'"):
         gk.tflite.load(saved(build, "int8", tmp_path))
 
 

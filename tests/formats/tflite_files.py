@@ -20,9 +20,14 @@ class File:
     """A model whose activations have the type `dtype`. Tensors are known by their numbers."""
 
     def __init__(self, dtype):
-        self.dtype, self.model, self.graph = np.dtype(dtype), schema.ModelT(), schema.SubGraphT()
-        self.model.version, self.model.subgraphs = 3, [self.graph]
+        self.dtype, self.model = np.dtype(dtype), schema.ModelT()
+        self.model.version, self.model.subgraphs = 3, []
         self.model.buffers, self.model.operatorCodes = [schema.BufferT()], []
+        self.begin_graph()
+
+    def begin_graph(self):
+        self.graph = schema.SubGraphT()
+        self.model.subgraphs.append(self.graph)
         self.graph.tensors, self.graph.operators, self.graph.inputs, self.graph.outputs = [], [], [], []
 
     def tensor(self, shape, scale=0.05, zero=3, dtype=None, axis=0):
@@ -81,7 +86,7 @@ class File:
         self.model.operatorCodes.append(code)
         self.graph.operators.append(operator)
         self.graph.outputs = operator.outputs
-        return operator.outputs[0]
+        return next(iter(operator.outputs), None)
 
     def save(self, path):
         builder = flatbuffers.Builder()
@@ -96,7 +101,8 @@ def reference(path):
 
     def run(*inputs):
         for port, array in zip(interpreter.get_input_details(), inputs, strict=True):
-            interpreter.resize_tensor_input(port["index"], array.shape, strict=True)
+            if tuple(port["shape"]) != array.shape:  # Resizing would clear the variables.
+                interpreter.resize_tensor_input(port["index"], array.shape, strict=True)
         interpreter.allocate_tensors()
         for port, array in zip(interpreter.get_input_details(), inputs, strict=True):
             interpreter.set_tensor(port["index"], array)

@@ -9,7 +9,9 @@ import numpy as np
 
 from gradkiln.backends.c.codegen.headers import header
 from gradkiln.backends.c.codegen.syntax import braces, indent
+from gradkiln.core.body import Body
 from gradkiln.core.memory import ALIGNMENT
+from gradkiln.core.node import bodies_of
 from gradkiln.export.capture import Variable
 from gradkiln.export.header import by_value, errors, init_prototype, leading_parameters, prototype
 from gradkiln.export.library import Compiled, Entry, Library
@@ -153,6 +155,13 @@ def _error_messages(library: Library) -> list[str]:
     return braces(f"const char *{library.prefix}_error_message(int code)", body)
 
 
+def _has_floats(body: Body) -> bool:
+    return any(
+        (node.dtype is not None and node.dtype.kind not in "biu") or any(map(_has_floats, bodies_of(node)))
+        for node in body.nodes
+    )
+
+
 def implementation_text(library: Library, title: str) -> str:
     prefix = library.prefix
     lines = [
@@ -174,6 +183,7 @@ def implementation_text(library: Library, title: str) -> str:
             "",
         ]
     lines += [
+        *["#define GK_INTEGERS_ONLY"] * (not any(_has_floats(entry.function.body) for entry in library.entries)),
         handwritten("arguments.h", prefix),
         handwritten("subnormals.h", prefix),
         *[handwritten("sizes.h", prefix)] * library.has_sizes,

@@ -11,7 +11,7 @@ from gradkiln.backends.c.codegen.syntax import TYPES, braces, literal
 from gradkiln.core import dim
 from gradkiln.core.body import Body
 from gradkiln.core.dtypes import is_float
-from gradkiln.core.node import bodies_of
+from gradkiln.core.node import Node, bodies_of
 from gradkiln.export.capture import Function, Variable, padded_shape
 from gradkiln.export.header import by_value, leading_parameters
 from gradkiln.export.library import Entry, Library
@@ -23,6 +23,8 @@ Values = dict[Variable, np.ndarray]
 _STATE_SAMPLES = 64
 # By bytes in a float: the margin, as a part of the largest value.
 _TOLERANCES = {4: 2e-4, 8: 1e-9}
+# The least difference can tip a conversion to a half float, by its last place.
+_LAST_PLACES = {"to_float16": 2**-10, "to_bfloat16": 2**-7}
 # Adam turns a gradient that is only rounding noise into a full step, so trained state agrees less well.
 _AFTER_AN_UPDATE = 50
 
@@ -86,10 +88,8 @@ def _largest(arrays: Sequence[np.ndarray]) -> float:
     return max((float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays), default=0.0)
 
 
-def _computes_in_float32(body: Body) -> bool:
-    return any(step.dtype is not None and step.dtype == np.float32 for step in body.steps) or any(
-        _computes_in_float32(inner) for step in body.steps for inner in bodies_of(step)
-    )
+def _all_steps(body: Body) -> list[Node]:
+    return [*body.steps, *[own for step in body.steps for inner in bodies_of(step) for own in _all_steps(inner)]]
 
 
 class _Writer:
@@ -98,8 +98,10 @@ class _Writer:
         self.definitions: list[str] = []
         self.names: dict[object, str] = {}
         self.float_types: set[str] = set()
+        steps = [step for entry in library.entries for step in _all_steps(entry.function.body)]
+        self.rounding = max((_LAST_PLACES.get(step.primitive.name, 0.0) for step in steps), default=0.0)
         # A float64 result may come from float32 arithmetic, also by way of another function's state.
-        self.is_mixed = any(_computes_in_float32(entry.function.body) for entry in library.entries)
+        self.is_mixed = any(step.dtype is not None and step.dtype == np.float32 for step in steps)
 
     def _recorded(self, array: np.ndarray) -> str:
         key = array.dtype, array.tobytes()
@@ -121,7 +123,8 @@ class _Writer:
         if not is_float(dtype):
             return f"memcmp({found}, {recorded}, sizeof {recorded})"
         self.float_types.add(TYPES[dtype])
-        margin = literal(slack * _TOLERANCES[4 if self.is_mixed else dtype.itemsize] * (scale + 0.01), dtype)
+        share = slack * _TOLERANCES[4 if self.is_mixed else dtype.itemsize] + self.rounding
+        margin = literal(share * (scale + 0.01), dtype)
         return f"gk_{TYPES[dtype]}s_differ({found}, {step}, {recorded}, {expected.size}, {margin})"
 
     def call(self, entry: Entry, recording: Recording, number: int) -> list[str]:

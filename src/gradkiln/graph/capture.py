@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradkiln.core.node import Node, apply_symbolic, stop_gradient
+import numpy as np
+
+from gradkiln.core.dtypes import is_half
+from gradkiln.core.node import Node, apply_symbolic, constant, stop_gradient
 from gradkiln.graph import marks
 from gradkiln.graph.function import Function
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.modes import check_mode
 from gradkiln.graph.naming import StateNames
 from gradkiln.graph.sizes import Binder, Sizes
-from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.arguments import Arguments, flatten, is_opaque_in_a_file
 from gradkiln.staging.function import Compiled
 from gradkiln.staging.scope import State
 from gradkiln.staging.sizing import feed_names
@@ -39,9 +42,19 @@ def _final_value(caller: str, trace: Trace, state: State) -> Node | None:
 
 def plain_call(function: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
     """What to trace. A compiled function stands for its Python and, given no arguments, for those of its last call."""
-    if not isinstance(function, Compiled):
-        return function, positional, keywords
-    return function.function, *((positional, keywords) if positional or keywords else function.example_arguments())
+    if isinstance(function, Compiled):
+        positional, keywords = (positional, keywords) if positional or keywords else function.example_arguments()
+        function = function.function
+    leaves, structure = flatten((positional, keywords), is_opaque_in_a_file)
+    if any(map(_is_half_array, leaves)):  # A trace would take it for a constant, and the file would lack that input.
+        with eagerly():
+            leaves = [wrap(constant(leaf.copy())) if _is_half_array(leaf) else leaf for leaf in leaves]
+        positional, keywords = structure.unflatten(leaves)
+    return function, positional, keywords
+
+
+def _is_half_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and is_half(leaf.dtype)
 
 
 def from_callable(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from gradkiln.graph.function import Function
 from gradkiln.graph.modes import check_mode
 from gradkiln.primitives.arrays.movement import size_value
 from gradkiln.primitives.control.host import check
-from gradkiln.staging.arguments import Arguments
+from gradkiln.staging.arguments import Arguments, flatten
 from gradkiln.staging.sizing import Request, feed_names, positional_names
 from gradkiln.staging.trace import Trace
 from gradkiln.staging.tracing import trace_for_a_file
@@ -40,6 +41,16 @@ def _arguments(batch: Any) -> Arguments:
     if isinstance(batch, Mapping):
         return Arguments((), dict(batch))
     return Arguments(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
+
+
+def _is_pytorchs(model: Any) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def _for_pytorch(batch: Any) -> Any:
+    leaves, structure = flatten(batch)
+    convert = sys.modules["torch"].from_numpy
+    return structure.unflatten([convert(np.array(own)) if isinstance(own, np.ndarray) else own for own in leaves])
 
 
 def _has_bytes(body: Body) -> bool:
@@ -60,6 +71,7 @@ class Traced:
         given = [batches] if hasattr(batches, "shape") or isinstance(batches, Mapping) else list(batches)
         if not given:
             raise ValueError("quantize: there are no calibration batches; pass a few that are like the real inputs")
+        given = [_for_pytorch(batch) for batch in given] if _is_pytorchs(model) else given
         self.function, first = plain_call(model, (None,), {})[0], _arguments(given[0])
         self.names = feed_names(self.function, first)
         declared = list(positional_names(self.function))

@@ -8,6 +8,9 @@ typedef struct {
   int is_written;
 } gk_argument;
 
+#ifdef GK_INTEGERS_ONLY
+#define gk_is_arithmetic_as_written() 1 /* The test would link a library of floating-point routines. */
+#else
 /* Clang has no macro for these two flags, and they reach calls in spite of the pragma. They show when it takes the
    outcome of a comparison for granted. */
 #if defined(__clang__)
@@ -29,6 +32,7 @@ static int gk_is_arithmetic_as_written(void) {
 #endif
   return down - shifter == 0.0f && up - shifter == 1.0f && same != same;
 }
+#endif
 
 /* Addresses are compared as integers: C does not order pointers into different objects. */
 static int gk_check_call(const gk_argument *arguments, int count) {

@@ -21,6 +21,10 @@
 #elif defined(__GNUC__)
 #pragma GCC optimize("no-unsafe-math-optimizations", "no-associative-math", "no-reciprocal-math", "signed-zeros")
 #pragma GCC optimize("no-single-precision-constant", "no-strict-aliasing")
+#if defined(__thumb__) && !defined(__thumb2__)
+/* At -Os for Cortex-M0, GCC 12 may pop a spill slot into a register that it has told the caller is left alone. */
+#pragma GCC optimize("no-ipa-ra")
+#endif
 #endif
 
 /* Temporaries of different types take turns in the workspace, and Clang has no pragma for -fno-strict-aliasing. */

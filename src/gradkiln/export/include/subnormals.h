@@ -1,6 +1,6 @@
 /* Linking a program with -Ofast makes the processor take subnormal numbers for zero, however this file was built.
    Each call turns that off while it computes. */
-#if defined(__GNUC__) && !defined(GK_ALLOW_FLUSH_TO_ZERO)
+#if defined(__GNUC__) && !defined(GK_ALLOW_FLUSH_TO_ZERO) && !defined(GK_INTEGERS_ONLY)
 #if (defined(__x86_64__) || defined(__i386__)) && defined(__SSE__)
 typedef uint32_t gk_mode;
 #define GK_FLUSHES 0x8040u /* MXCSR's flush-to-zero and denormals-are-zero. */

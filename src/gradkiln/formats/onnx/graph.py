@@ -234,8 +234,8 @@ class Graph:
         stored = {tensor.name for tensor in proto.initializer}
         self.inputs = [entry.name for entry in proto.input if entry.name not in stored]
         self.outputs = [entry.name for entry in proto.output] if outputs is None else list(outputs)
-        self.steps = [Step(node, reader) for node in proto.node]
         defined = {*stored, *self.inputs}
+        self.steps = _in_order([Step(node, reader) for node in proto.node], defined)
         self.outer_names: set[str] = set()  # What it reads without defining it first.
         for step in self.steps:
             self.outer_names |= step.reads - defined
@@ -271,6 +271,21 @@ class Graph:
         """Run on tensors, as the body of a loop or a branch."""
         given = dict(zip(self.inputs, map(_as_nodes, inputs), strict=True))
         return [_as_tensors(widened(value)) for value in self.run(given, training, outer)]
+
+
+def _in_order(steps: list[Step], given: Collection[str]) -> list[Step]:
+    """Each after what it reads. The standard asks that of a file, but ONNX Runtime's float16 converter ignores it."""
+    makers = {name: step for step in reversed(steps) for name in step.outputs if name not in given}
+    done: dict[Step, None] = {}
+    met: set[Step] = set()
+    pending = steps[::-1]
+    while pending:
+        if (step := pending[-1]) in met:
+            done.setdefault(pending.pop())
+        else:
+            met.add(step)
+            pending += [makers[name] for name in sorted(step.reads) if name in makers and makers[name] not in met]
+    return list(done)
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:

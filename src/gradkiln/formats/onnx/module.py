@@ -66,7 +66,7 @@ def _read_graph(name: str, model: onnx.ModelProto, folder: Path | None) -> tuple
     if graph.outer_names:
         raise ValueError(
             f"the model reads {sorted(graph.outer_names)} before any node makes them; "
-            "it is damaged or out of order, and onnx.checker.check_model tells more"
+            "it is damaged, and onnx.checker.check_model tells more"
         )
     if any(step.kind == "CastLike" for step in graph.all_steps()):
         follow_halves(graph, {name: ports[name].dtype for name in graph.inputs})

@@ -18,6 +18,8 @@ from gradkiln.primitives.quantized.grids import Grid
 from gradkiln.primitives.quantized.sliding import BYTES
 
 _MOST_RECORDS, _MOST_RANK, _LONGEST_AXIS, _MOST_ELEMENTS = 30_000, 8, 2**24, 2**30
+_LARGEST_VARIABLE = 2**22
+"""It takes memory on loading, but no room in the file."""
 _READS_OF_A_BYTE, _FREE_READS = 16, 1 << 20
 """Records may share their arrays. Without a limit, a small file could ask for any amount of work."""
 
@@ -27,7 +29,8 @@ def names_of(enumeration: type) -> dict[int, str]:
 
 
 _OPERATORS, _OPTIONS, _TYPES = map(names_of, (tflite.BuiltinOperator, tflite.BuiltinOptions, tflite.TensorType))
-_DTYPES = {dtype.name.upper(): dtype for dtype in dtypes.ALL} | {"FLOAT16": float32}
+_DTYPES = {dtype.name.upper(): dtype for dtype in dtypes.ALL} | {"FLOAT16": float32, "RESOURCE": dtypes.bool_}
+RECURRENT = ("SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 class Slot(NamedTuple):
@@ -42,6 +45,11 @@ class Slot(NamedTuple):
     zeros: np.ndarray
     axis: int  # That of the scales, if there are several.
     is_half: bool  # Whether the file has float16 for this float32.
+    is_variable: bool
+
+    @property
+    def zero(self) -> np.ndarray:
+        return np.array(self.grid.zero if self.grid else 0, self.dtype)
 
     @property
     def grid(self) -> Grid | None:
@@ -61,6 +69,7 @@ class Model(NamedTuple):
     steps: list[Step]
     inputs: dict[str, int]
     outputs: dict[str, int]
+    setup: Model | None  # The graph that runs once, before the first call.
 
 
 def require(holds: object, problem: str) -> None:
@@ -95,12 +104,14 @@ class _Reader:
         self.charge(len(raw or b""))
         return (raw or b"").decode()
 
-    def slot(self, graph: Any, index: int) -> None:
+    def slot(self, graph: Any, index: int, *, may_be_int16: bool = False) -> None:
         if index not in self.slots:
             require(len(self.slots) < _MOST_RECORDS, f"it has more than {_MOST_RECORDS:,} tensors")
             self.slots[index] = self._slot(self.entry(graph, "Tensors", index), index)
-        value = self.slots[index].value
-        self.charge(0 if value is None else value.size)
+        slot = self.slots[index]
+        self.charge(0 if slot.value is None else slot.value.size)
+        if len(slot.scales) and slot.dtype not in (*BYTES, dtypes.int32, *[dtypes.int16] * may_be_int16):
+            self.problems.add(f"quantised {slot.dtype.name.upper()} tensors")
 
     def _slot(self, tensor: Any, index: int) -> Slot:
         name, kind = self.text(tensor.Name()) or f"tensor{index}", _TYPES.get(tensor.Type(), f"type {tensor.Type()}")
@@ -114,12 +125,13 @@ class _Reader:
         problems = {
             f"{kind} tensors": kind not in _DTYPES,
             "sparse tensors": tensor.Sparsity() is not None,
-            "variable tensors": tensor.IsVariable(),
             "quantisation by blocks": grid is not None and grid.DetailsType(),
-            f"quantised {kind} tensors": len(scales) and dtype not in (*BYTES, dtypes.int32),
         }
         self.problems.update(problem for problem, holds in problems.items() if holds)
-        value = None if any(problems.values()) else self._value(tensor, name, shape, np.dtype(kind.lower()))
+        is_variable = bool(tensor.IsVariable())
+        require(not is_variable or math.prod(shape) <= _LARGEST_VARIABLE, f"a variable has the shape {shape}")
+        is_empty = any(problems.values()) or is_variable or kind == "RESOURCE"
+        value = None if is_empty else self._value(tensor, name, shape, np.dtype(kind.lower()))
         if kind == "FLOAT16" and value is None:
             self.problems.add("FLOAT16 activations")
         if len(scales) and dtype in BYTES:
@@ -133,7 +145,7 @@ class _Reader:
             )
         varies = tuple(size < 0 for size in signature or shape)
         value = value if value is None else value.astype(dtype)
-        return Slot(name, tuple(shape), varies, dtype, value, scales, zeros, axis, kind == "FLOAT16")
+        return Slot(name, tuple(shape), varies, dtype, value, scales, zeros, axis, kind == "FLOAT16", is_variable)
 
     def _value(self, tensor: Any, name: str, shape: list[int], stored: np.dtype) -> np.ndarray | None:
         if not tensor.Buffer():
@@ -173,10 +185,15 @@ class _Reader:
             return Step(kind, (), (), {})
         inputs, outputs = (self.vector(operator, field, _MOST_RECORDS).tolist() for field in ("Inputs", "Outputs"))
         self.charge(64 * len(inputs + outputs))  # Each costs as much work as many bytes of weights.
-        for index in [index for index in inputs if index != -1] + outputs:
-            self.slot(graph, index)
-        require(outputs, f"a {kind} has no result")
-        return Step(kind, tuple(inputs), tuple(outputs), self.options(operator))
+        for place, index in enumerate(inputs + outputs):
+            if index != -1 or place >= len(inputs):
+                self.slot(graph, index, may_be_int16=kind in RECURRENT and 0 < place < len(inputs))
+        require(bool(outputs) != (kind in ("ASSIGN_VARIABLE", "CALL_ONCE")), f"a {kind} has {len(outputs)} results")
+        options = self.options(operator)
+        if kind in RECURRENT:
+            inner = self.vector(operator, "Intermediates", _MOST_RECORDS).tolist()
+            options["intermediates"] = [self._slot(self.entry(graph, "Tensors", own), own).grid for own in inner]
+        return Step(kind, tuple(inputs), tuple(outputs), options)
 
     def ports(self, graph: Any, field: str) -> dict[str, int]:
         """In the graph's order. A signature has the names that the model's author chose."""
@@ -194,15 +211,22 @@ class _Reader:
         require(len(found) == len(indices), f"two of its {field.lower()} have one name")
         return found
 
+    def model(self, number: int, known: Callable[[str], bool]) -> Model:
+        graph, slots = self.entry(self.root, "Subgraphs", number), dict[int, Slot]()
+        self.slots = slots
+        require(graph.OperatorsLength() <= _MOST_RECORDS, f"it has more than {_MOST_RECORDS:,} operators")
+        steps = [self.step(graph, graph.Operators(index), known) for index in range(graph.OperatorsLength())]
+        inputs, outputs = self.ports(graph, "Inputs"), self.ports(graph, "Outputs")
+        setups = [step.options.get("init_subgraph_index", 0) for step in steps if step.kind == "CALL_ONCE"]
+        require(not setups or (len(setups) == 1 and setups[0] and not number), "it has a CALL_ONCE that is wrong")
+        return Model(slots, steps, inputs, outputs, self.model(setups[0], known) if setups else None)
+
 
 def read_model(content: bytes, known: Callable[[str], bool]) -> Model:
     """Raises ValueError for damage, and one UnsupportedError for all that is not `known`."""
     try:
         reader = _Reader(content)
-        graph = reader.entry(reader.root, "Subgraphs", 0)
-        require(graph.OperatorsLength() <= _MOST_RECORDS, f"it has more than {_MOST_RECORDS:,} operators")
-        steps = [reader.step(graph, graph.Operators(index), known) for index in range(graph.OperatorsLength())]
-        model = Model(reader.slots, steps, reader.ports(graph, "Inputs"), reader.ports(graph, "Outputs"))
+        model = reader.model(0, known)
     except (AttributeError, IndexError, OverflowError, TypeError, struct.error):
         raise ValueError("a record lies outside the file") from None
     if reader.problems:

@@ -11,23 +11,25 @@ import tflite
 
 from gradkiln.core.basics import reshape
 from gradkiln.core.dtypes import int32
-from gradkiln.core.node import Node
+from gradkiln.core.node import Node, scalar
 from gradkiln.formats.ports import UnsupportedError
 from gradkiln.formats.tflite.file import require
 from gradkiln.formats.tflite.table import Call, bounded, on_bytes, operator
+from gradkiln.formats.transposed import by_phases, has_phases
 from gradkiln.functions import namespace as gk
 from gradkiln.nn.functional.convolution import correlate_transposed
 from gradkiln.nn.functional.padding import padded
-from gradkiln.primitives.arrays.movement import iota, move_axis, transpose
+from gradkiln.primitives.arrays.contraction import contract
+from gradkiln.primitives.arrays.movement import iota, move_axis, pad, transpose
 from gradkiln.primitives.arrays.reductions import reduce_max, reduce_sum
-from gradkiln.primitives.arrays.windows import Window
+from gradkiln.primitives.arrays.windows import Window, take_windows
 from gradkiln.primitives.elementwise.arithmetic import maximum, minimum
 from gradkiln.primitives.quantized.convolution import grouped_sums
 from gradkiln.primitives.quantized.grids import Quantized, regridded, rounded
-from gradkiln.primitives.quantized.layers import Filters, convolved
+from gradkiln.primitives.quantized.layers import Filters, convolved, mixed
 from gradkiln.primitives.quantized.pooling import integer_pool
 from gradkiln.primitives.quantized.rounding import Rounding, fixed_point
-from gradkiln.primitives.quantized.sliding import Slide, padded_windows
+from gradkiln.primitives.quantized.sliding import BYTES, Slide, padded_windows, widths_of, windows_of
 from gradkiln.tensors.tensor import read, wrap
 
 
@@ -47,26 +49,51 @@ def _with_bias(call: Call, y: Node, position: int = 2) -> Node:
     return bounded(y + reshape(call.real(position), y.shape[-1:]) if call.has(position) else y, call.bounds)
 
 
-def _convolve(call: Call, weights: Node) -> Node:
-    x = call.real()
-    windows = padded_windows(x, _slides(call, x.shape[1:-1], weights.shape[1:-1]), 0)
-    return _with_bias(call, grouped_sums(windows, weights, x.shape[-1] // weights.shape[-1]))
-
-
-operator("CONV_2D")(lambda call: _convolve(call, call.real(1)))
-operator("DEPTHWISE_CONV_2D")(lambda call: _convolve(call, transpose(call.real(1), (3, 1, 2, 0))))
-
-
-def _weights(call: Call, order: tuple[int, ...]) -> tuple[Filters, np.ndarray | None]:
-    slot, bias = call.operand(1)[1], call.operand(2)[1] if call.has(2) else None
-    if slot.value is None or (bias is not None and bias.value is None):
+def filters_of(call: Call, position: int, order: tuple[int, ...]) -> Filters:
+    slot = call.operand(position)[1]
+    if slot.value is None:
         raise UnsupportedError("its weights are quantised but not constant")
     require(
         len(slot.scales) == 1 or (len(slot.scales) and slot.axis == order[0]),
         "its weights lack a scale for each filter",
     )
+    return Filters(slot.value.transpose(order), slot.scales, slot.zeros)
+
+
+def product(
+    call: Call, x: Node, position: int, order: tuple[int, ...] = (0, 1), slides: Sequence[Slide] = (), groups: int = 1
+) -> Node:
+    """Of floats with the weights at `position`, which stay bytes if the file has them so."""
+    slot = call.operand(position)[1]
+    if slot.value is not None and slot.dtype in BYTES:
+        return mixed(x, filters_of(call, position, order), slides, groups)
+    weights = transpose(call.real(position), order)
+    if groups == 1:
+        return grouped_sums(padded_windows(x, slides, 0), weights, 1)
+    # The groups are split before the padding, so that an export for little memory can skip that.
+    x = reshape(x, (*x.shape[:-1], groups, weights.shape[-1]))
+    x = pad(x, [*widths_of(4, slides), (0, 0)], scalar(0, x.dtype))
+    weights = reshape(weights, (groups, weights.shape[0] // groups, *weights.shape[1:]))
+    y = contract(take_windows(x, windows_of(4, slides)), weights, "nhwgiyx", "goyxi", "nhwgo")
+    return reshape(y, (*y.shape[:-2], math.prod(y.shape[-2:])))
+
+
+def _convolve(call: Call, order: tuple[int, ...]) -> Node:
+    x, shape = call.real(), transpose(call.node(1), order).shape
+    slides = _slides(call, x.shape[1:-1], shape[1:-1])
+    return _with_bias(call, product(call, x, 1, order, slides, x.shape[-1] // shape[-1]))
+
+
+operator("CONV_2D")(lambda call: _convolve(call, (0, 1, 2, 3)))
+operator("DEPTHWISE_CONV_2D")(lambda call: _convolve(call, (3, 1, 2, 0)))
+
+
+def _weights(call: Call, order: tuple[int, ...], bias_at: int = 2) -> tuple[Filters, np.ndarray | None]:
+    bias = call.operand(bias_at)[1] if call.has(bias_at) else None
+    if bias is not None and bias.value is None:
+        raise UnsupportedError("its bias is quantised but not constant")
     require(bias is None or bias.dtype == int32, "its bias is not int32")
-    return Filters(slot.value.transpose(order), slot.scales, slot.zeros), None if bias is None else np.ravel(bias.value)  # type: ignore[arg-type]
+    return filters_of(call, 1, order), None if bias is None else np.ravel(bias.value)  # type: ignore[arg-type]
 
 
 def _convolve_bytes(call: Call, order: tuple[int, ...]) -> Quantized:
@@ -89,7 +116,7 @@ def _rows(call: Call, x: Node) -> Node:
 
 @operator("FULLY_CONNECTED")
 def _dense(call: Call) -> Node:
-    return _with_bias(call, grouped_sums(_rows(call, call.real()), call.real(1), 1))
+    return _with_bias(call, product(call, _rows(call, call.real()), 1))
 
 
 @on_bytes("FULLY_CONNECTED")
@@ -118,6 +145,13 @@ def _matrices_bytes(call: Call) -> Quantized:
 def _convolve_transposed(call: Call) -> Node:
     x, weights, lengths = call.real(2), call.real(1), call.numbers(0)[1:-1]
     slides = _slides(call, lengths, weights.shape[1:-1])
+    if call.outputs[0].grid and has_phases(x.shape[1:-1], slides):
+        source, (filters, bias) = call.quantized(2), _weights(call, (0, 1, 2, 3), 3)
+
+        def convolve(filters: Filters, windows: list[Slide]) -> Node:
+            return convolved(source, filters, bias, windows, 1, call.grid, Rounding.TWICE, call.bounds).node
+
+        return by_phases(convolve, filters, x.shape[1:-1], slides, lengths)
     windows = [Window(axis, *slide[:2]) for axis, slide in enumerate(slides, 2)]
     y = correlate_transposed(move_axis(x, 3, 1), move_axis(weights, 3, 0), windows, 1)
     widths = [

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +15,19 @@ import numpy as np
 from gradkiln.core.basics import cast
 from gradkiln.core.context import context, pristine
 from gradkiln.core.dtypes import float16, is_float
-from gradkiln.core.node import Node, constant, describe_type, placeholder
+from gradkiln.core.node import Node, constant, describe_type, placeholder, stop_gradient
 from gradkiln.formats.ports import LoadedModule, Port, UnsupportedError, as_weight
 from gradkiln.formats.storage import PathLike, read_file
-from gradkiln.formats.tflite import arithmetic, layers, movement  # noqa: F401
+from gradkiln.formats.tflite import arithmetic, layers, movement, recurrent  # noqa: F401
 from gradkiln.formats.tflite.file import Model, Slot, Step, read_model, require
 from gradkiln.formats.tflite.table import ON_BYTES, ON_REALS, Call
+from gradkiln.formats.tflite.variables import Variable, without_writes
 from gradkiln.graph.naming import attach
 from gradkiln.primitives.quantized.grids import quantized
 from gradkiln.primitives.quantized.rounding import Rounding
 from gradkiln.tensors.operands import Parameter, eagerly
 from gradkiln.tensors.tensor import Tensor, read, wrap
+from gradkiln.tensors.writing import assign
 
 _LARGEST_FILE = 2 << 30
 _SHAPE_ELEMENTS = 64
@@ -61,10 +63,11 @@ def _check_step(step: Step, slots: Mapping[int, Slot], values: dict[int, Node]) 
         require(values.setdefault(index, node) is node, "its result has a value already")
 
 
-def _check(model: Model) -> None:
+def _check(model: Model, variables: Sequence[Variable]) -> None:
     slots = model.slots
     values = {index: constant(slot.value) for index, slot in slots.items() if slot.value is not None}
-    values |= {index: placeholder(slots[index].shape, slots[index].dtype) for index in model.inputs.values()}
+    given = [*model.inputs.values(), *[own.first for own in variables]]
+    values |= {index: placeholder(slots[index].shape, slots[index].dtype) for index in given}
     for number, step in enumerate(model.steps):
         place = f"operator {number}, a {step.kind}"
         try:
@@ -74,13 +77,17 @@ def _check(model: Model) -> None:
             raise UnsupportedError(f"{place}: {error}") from None
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{place}, cannot run: {error}") from None
-    require(all(index in values for index in model.outputs.values()), "nothing makes one of its outputs")
+    require(all(index in values for index in _wanted(model, variables)), "nothing makes one of its outputs")
 
 
-def _with_padding_folded(model: Model) -> list[_Layer]:
+def _wanted(model: Model, variables: Sequence[Variable]) -> list[int]:
+    return [*model.outputs.values(), *[own.last for own in variables]]
+
+
+def _with_padding_folded(model: Model, wanted: Sequence[int]) -> list[_Layer]:
     """A convolution pads by itself, with no copy. Keras writes a PAD before each one that has a stride."""
     pads = {step.outputs[0]: step for step in model.steps if step.kind == "PAD"}
-    steps, needed = [], set(model.outputs.values())
+    steps, needed = [], set(wanted)
     for number, step in reversed(list(enumerate(model.steps))):
         if step.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and step.inputs[0] in pads:
             source, widths = (model.slots[index] for index in pads[step.inputs[0]].inputs[:2])
@@ -108,7 +115,7 @@ class TfliteModule(LoadedModule):
     """A TensorFlow Lite model. Call it with its inputs by position or by name; several outputs come as a tuple.
 
     `inputs` and `outputs` describe them. `quantization` has (scale, zero point) under the name of each that is
-    quantised: its byte q stands for (q - zero point) * scale. Float weights are parameters.
+    quantised: its byte q stands for (q - zero point) * scale. Float weights are parameters, and variables are buffers.
     """
 
     _format = "TensorFlow Lite"
@@ -120,14 +127,14 @@ class TfliteModule(LoadedModule):
         if content[4:8] != b"TFL3":
             raise ValueError(f"tflite.load: {name} is not a TensorFlow Lite model; pass a .tflite file")
         try:
-            model = read_model(content, ON_REALS.__contains__)
-            _check(model)
+            model, variables = without_writes(read_model(content, ON_REALS.__contains__))
+            _check(model, variables)
         except UnsupportedError as error:
             raise UnsupportedError(f"tflite.load: {name}: {error}") from None
         except ValueError as error:
             raise ValueError(f"tflite.load: {name} is damaged or cut short ({error}); use another copy") from None
         self._counts = dict(sorted(Counter(step.kind for step in model.steps).items()))
-        self._program = _Program(model)
+        self._program = _Program(model, variables)
         self.inputs, self.outputs = (
             tuple(_port(name, model.slots[index]) for name, index in ports.items())
             for ports in (model.inputs, model.outputs)
@@ -141,15 +148,28 @@ class TfliteModule(LoadedModule):
                     array = slot.value.astype(float16) if slot.is_half and not widen else slot.value
                     self._weights[index] = attach(self, slot.name, Parameter(wrap(constant(array))))
                     model.slots[index] = slot._replace(value=None)
+            for number, variable in enumerate(variables):
+                start = wrap(constant(variable.start.copy()))
+                self._weights[variable.first] = attach(self, f"variables.{number}", start)
+
+    def _tensor(self, index: int) -> Tensor:
+        return functools.reduce(getattr, self._weights[index], self)  # type: ignore[return-value]
+
+    def reset_state(self) -> None:
+        """Start a new sequence: the variables of a streaming or recurrent model get their first values again."""
+        for variable in self._program.variables:
+            tensor = self._tensor(variable.first)
+            assign(tensor, constant(variable.start.astype(tensor.dtype)))
 
     def forward(self, /, *positional: Any, **named: Any) -> Any:
         model = self._program.model
-        values = {
-            index: as_weight(read(functools.reduce(getattr, path, self)), model.slots[index].dtype)  # type: ignore[arg-type]
-            for index, path in self._weights.items()
-        }
+        values = {index: as_weight(read(self._tensor(index)), model.slots[index].dtype) for index in self._weights}
         values |= {model.inputs[name]: node for name, node in self._given(positional, named).items()}
-        outputs = tuple(map(wrap, self._program.run(values)))
+        results, count = self._program.run(values), len(model.outputs)
+        for variable, node in zip(self._program.variables, results[count:]):
+            tensor = self._tensor(variable.first)
+            assign(tensor, stop_gradient(cast(node, tensor.dtype)))
+        outputs = tuple(map(wrap, results[:count]))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def operator_counts(self) -> dict[str, int]:
@@ -175,15 +195,18 @@ class _Layer(NamedTuple):
 
 
 class _Program:
-    def __init__(self, model: Model) -> None:
-        self.model, self.layers = model, _with_padding_folded(model)
+    """It gives the model's outputs, and then the next values of its variables."""
+
+    def __init__(self, model: Model, variables: Sequence[Variable]) -> None:
+        self.model, self.variables, self.wanted = model, variables, _wanted(model, variables)
+        self.layers = _with_padding_folded(model, self.wanted)
 
     def run(self, given: Mapping[int, Node]) -> list[Node]:
         slots = self.model.slots
         values = {index: constant(slot.value) for index, slot in slots.items() if slot.value is not None} | dict(given)
         for layer in self.layers:
             values.update(zip(layer.step.outputs, layer(slots, values)))
-        return [cast(values[index], slots[index].dtype) for index in self.model.outputs.values()]
+        return [cast(values[index], slots[index].dtype) for index in self.wanted]
 
 
 def load(path: PathLike, *, widen: bool = True) -> TfliteModule:

@@ -34,10 +34,10 @@ def _windows(x: Node, sizes: Sequence[int], strides: Sizes, dilations: Sizes) ->
     return [Window(axis, *row) for axis, row in enumerate(rows, x.ndim - len(sizes))]
 
 
-def _kernel(weight: Tensor, stated: Sizes) -> Sequence[int]:
-    if stated and tuple(stated) != weight.shape[2:]:
-        raise ValueError(f"kernel_shape is {stated}, but the weight has shape {weight.shape}; make them agree")
-    return stated or weight.shape[2:]
+def _kernel(sizes: Sequence[int], stated: Sizes) -> Sequence[int]:
+    if stated and tuple(stated) != sizes:
+        raise ValueError(f"kernel_shape is {stated}, but the weight's is {sizes}; make them agree")
+    return stated or sizes
 
 
 def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:
@@ -84,39 +84,52 @@ def convolve(
     strides: Sizes = None,
 ) -> Tensor:
     x = read(input)
-    windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations)
+    windows = _windows(x, _kernel(weight.shape[2:], kernel_shape), strides, dilations)
     y = correlate(padded("Conv", x, _widths(x, windows, pads, auto_pad)), read(weight), windows, group)
     return with_bias("Conv", y, bias, len(windows))
 
 
-@operator("ConvTranspose")
-def convolve_transposed(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+def transposed_slides(
+    x: Node,
+    kernel: Sequence[int],
     *,
     auto_pad: str = "NOTSET",
     dilations: Sizes = None,
-    group: int = 1,
     kernel_shape: Sizes = None,
     output_padding: Sizes = None,
     output_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
-) -> Tensor:
-    x = read(input)
-    windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations)
-    rank = len(windows)
-    y = correlate_transposed(x, read(weight), windows, group)
+) -> list[Slide]:
+    """The padding of each is what the result loses."""
+    windows = _windows(x, _kernel(kernel, kernel_shape), strides, dilations)
+    rank, slides = len(windows), [Slide(*window[1:]) for window in windows]
     extras = output_padding or [0] * rank
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] if output_shape else [x.shape[window.axis] * window.step for window in windows]
-        surplus = [length + extra - size for length, extra, size in zip(y.shape[-rank:], extras, wanted)]
+        surplus = [length + extra - size for length, extra, size in zip(transposed_lengths(x, slides), extras, wanted)]
         crops = [_halves(total, auto_pad) if total >= 0 else (0, total) for total in surplus]
     else:
         crops = _widths(x, windows, pads, auto_pad)
-    y = padded("ConvTranspose", y, [(-before, extra - after) for (before, after), extra in zip(crops, extras)])
-    return with_bias("ConvTranspose", y, bias, rank)
+    return [
+        slide._replace(before=before, after=after - extra)
+        for slide, (before, after), extra in zip(slides, crops, extras, strict=True)
+    ]
+
+
+def transposed_lengths(x: Node, slides: Sequence[Slide]) -> list[Any]:
+    return [(size - 1) * own.step + own.span - own.before - own.after for size, own in zip(x.shape[2:], slides)]
+
+
+@operator("ConvTranspose")
+def convolve_transposed(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **layout: Any
+) -> Tensor:
+    x = read(input)
+    slides = transposed_slides(x, weight.shape[2:], **layout)
+    y = correlate_transposed(x, read(weight), [Window(axis, *own[:3]) for axis, own in enumerate(slides, 2)], group)
+    y = padded("ConvTranspose", y, [(-slide.before, -slide.after) for slide in slides])
+    return with_bias("ConvTranspose", y, bias, len(slides))
 
 
 class _Pooling:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,8 +107,30 @@ class Group:
         return _stored(last, placeholder((), dtype), values).quantized.grid, (low, high)
 
 
+class _Piece:
+    """One result of a Split, as a step of its own, since each has its own QuantizeLinear."""
+
+    def __init__(self, whole: Step, position: int) -> None:
+        self.whole, self.position, self.outputs = whole, position, whole.outputs[position : position + 1]
+        self.kind, self.inputs, self.reads, self.layer_name = whole.kind, whole.inputs, whole.reads, whole.layer_name
+        self.attributes, self.opset = whole.attributes, whole.opset
+
+    def __call__(self, values: Mapping[str, Any], training: bool) -> list[Any]:
+        step = copy.copy(self.whole)
+        step.inputs = self.inputs
+        return [step(values, training)[self.position]]
+
+
+def _in_pieces(steps: Sequence[Step]) -> Iterator[Any]:
+    from_bytes = {name for step in steps if step.kind == "DequantizeLinear" for name in step.outputs}
+    for step in steps:
+        is_split = step.kind == "Split" and step.inputs[0] in from_bytes
+        yield from [_Piece(step, position) for position in range(len(step.outputs))] if is_split else [step]
+
+
 def grouped(steps: Sequence[Step], outputs: Collection[str]) -> list[Step | Group]:
     """The same work, with a group in the place of the last of its steps."""
+    steps = list(_in_pieces(steps))
     makers = {name: step for step in steps for name in step.outputs}
     readers: dict[str, list[Step]] = defaultdict(list)
     for step in steps:

@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.basics import cast, reshape
+from gradkiln.core.basics import cast, reshape, where
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import float32, float64, highest, int32
 from gradkiln.core.node import Node, constant, scalar
 from gradkiln.core.shapes import kept_shape, normalize_axes, normalize_axis
-from gradkiln.formats.onnx.operators.windows import slides_of
+from gradkiln.formats.onnx.operators.windows import slides_of, transposed_lengths, transposed_slides
 from gradkiln.formats.onnx.quantized.call import Call, Declined, known, require
+from gradkiln.formats.transposed import by_phases, has_phases
 from gradkiln.primitives.arrays.movement import move_axis, transpose
 from gradkiln.primitives.quantized import grids
 from gradkiln.primitives.quantized.grids import Quantized
 from gradkiln.primitives.quantized.layers import Filters, convolved, integer_sums, mixed, pooled
 from gradkiln.primitives.quantized.rounding import Rounding, fixed_point
-from gradkiln.primitives.quantized.sliding import Slides
+from gradkiln.primitives.quantized.sliding import Slide, Slides
 from gradkiln.tensors.tensor import read, wrap
 
 Result = Quantized | Node
@@ -73,6 +74,22 @@ def _convolution(call: Call) -> Result:
     return _moved(y, lambda node: move_axis(node, last, 1))
 
 
+def _transposed_convolution(call: Call) -> Result:
+    weights, layout = call.stored(1), dict(call.attributes)
+    last, source = weights.levels.ndim - 1, call.real(0)
+    require(layout.pop("group", 1) == 1)
+    slides, results = transposed_slides(source, weights.levels.shape[2:], **layout), list[Result]()
+    require(has_phases(source.shape[2:], slides))
+
+    def convolve(filters: Filters, windows: list[Slide]) -> Node:
+        results.append(y := _layer(call, filters, lambda x: (move_axis(x, 1, last), windows), bias=call.real(2)))
+        return y.node if isinstance(y, Quantized) else y
+
+    filters, lengths = weights.filters((*range(1, last + 1), 0)), transposed_lengths(source, slides)
+    y = by_phases(convolve, filters, source.shape[2:], slides, lengths)
+    return _moved(results[0], lambda _: move_axis(y, last, 1))
+
+
 def _gemm(call: Call) -> Result:
     settings, bias = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0} | call.attributes, call.real(2)
     require(settings["alpha"] > 0)
@@ -95,6 +112,19 @@ def _product(call: Call) -> Result:
 
 def _pair(function: Callable[..., Quantized], **keywords: Any) -> Rule:
     return lambda call: function(call.quantized(), call.quantized(1), call.grid, _EVEN, call.bounds, **keywords)
+
+
+def _leak(call: Call) -> Result:
+    x = call.quantized()
+    kept = grids.regridded(x, call.grid, _EVEN, call.bounds).node
+    try:
+        leaked = grids.multiplied(x, call.quantized(1), call.grid, _EVEN, call.bounds).node
+    except Declined:
+        slopes = known(call.real(1))
+        require(np.isfinite(slopes).all())
+        scaling = fixed_point(slopes.astype(float64) * x.grid.scale / call.grid.scale)
+        leaked = grids.rounded(x.steps(), scaling, call.grid, _EVEN, call.bounds).node
+    return Quantized(where(x.node >= x.grid.zero, kept, leaked), call.grid)
 
 
 def _curve(call: Call) -> Result:
@@ -197,8 +227,8 @@ def _softmax(call: Call) -> Result:
 
 _CURVES = "Abs Celu Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Selu Sigmoid Softplus Softsign Tanh"
 _SELECTIONS = (
-    "DepthToSpace Expand Flatten GlobalMaxPool Identity ReduceMax ReduceMin Reshape Slice SpaceToDepth Squeeze Tile "
-    "Transpose Unsqueeze"
+    "DepthToSpace Expand Flatten GlobalMaxPool Identity ReduceMax ReduceMin Reshape Slice SpaceToDepth Split Squeeze "
+    "Tile Transpose Unsqueeze"
 )
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_CURVES.split(), _curve),
@@ -208,12 +238,14 @@ RULES: dict[str, Rule] = {
     "Add": _pair(grids.added),
     "AveragePool": functools.partial(_pool, is_mean=True),
     "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
     "Gather": _gather,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda call: _mean(call, range(2, call.quantized().node.ndim), True),
     "MatMul": _product,
     "MaxPool": functools.partial(_pool, is_mean=False),
     "Mul": _pair(grids.multiplied),
+    "PRelu": _leak,
     "Pad": _pad,
     "ReduceMean": _reduce_mean,
     "Resize": _resize,
@@ -221,5 +253,5 @@ RULES: dict[str, Rule] = {
     "Sub": _pair(grids.added, sign=-1),
     "Where": _joined(1),
 }
-WITH_WEIGHTS = ("Conv", "Gather", "Gemm", "MatMul")
+WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 """These have a rule even if their result stays a float, so that their weights stay bytes."""
