@@ -52,6 +52,7 @@ from gradkiln.functions.elementwise import conj as conjugate
 from gradkiln.functions.elementwise import imag
 from gradkiln.functions.elementwise import isclose
 from gradkiln.functions.elementwise import nan_to_num
+from gradkiln.functions.elementwise import nextafter
 from gradkiln.functions.elementwise import pow
 from gradkiln.functions.elementwise import pow as power
 from gradkiln.functions.elementwise import real
@@ -808,8 +809,6 @@ def nansum(x: Any, /, axis: Any = None, *, keepdims: builtins.bool = False, dim:
 def negative(x: Any, /) -> Tensor:
     '-x.'
 newaxis: None
-def nextafter(x1: Any, x2: Any, /) -> Tensor:
-    'The next float after x1 in the direction of x2.'
 def not_equal(x1: Any, x2: Any, /) -> Tensor:
     'x1 != x2.'
 def ones(shape: Any, dtype: Any = None, *, device: Any = None, requires_grad: builtins.bool = False) -> Tensor:

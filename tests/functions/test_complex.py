@@ -123,6 +123,7 @@ def test_types():
         *[lambda z: z < 1, lambda z: z % 2, lambda z: gk.clip(z, 0, 1), lambda z: gk.maximum(z, 0)],
         *[lambda z: z.astype("float32"), lambda z: gk.tensor(z.numpy(), "float64"), lambda z: gk.zeros(2).copy_(z)],
         lambda z: nn.Linear(2, 2)(z),
+        lambda z: gk.tensor([z.numpy()], "float32"),
     ],
 )
 def test_the_imaginary_part_is_never_dropped_in_silence(call):

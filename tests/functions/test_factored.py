@@ -66,3 +66,18 @@ def test_expm_of_a_stack_whose_size_varies():
 def test_expm_has_a_compiled_derivative_at_a_constant_matrix():
     found = gk.jit(lambda direction: gk.jvp(gk.linalg.expm, (gk.zeros((2, 2)),), (direction,))[1])(gk.ones((2, 2)))
     assert found.tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_complex_systems(lower):
+    generator = np.random.default_rng(0)
+    root, b = generator.normal(size=(2, 3, 3)) + 1j * generator.normal(size=(2, 3, 3))
+    a = root @ root.conj().T
+
+    def solved(a, b):
+        return gk.linalg.cho_solve(gk.linalg.cho_factor(a, lower), b), gk.linalg.lu_solve(
+            gk.linalg.lu_factor(a.real), b
+        )
+
+    for found, matrix in zip((gk.jit(solved) if lower else solved)(gk.asarray(a), b), (a, a.real)):
+        np.testing.assert_allclose(found, np.linalg.solve(matrix, b))

@@ -114,3 +114,8 @@ def test_exported_weights_are_half_the_size(name, target, tmp_path):
     assert sizes[1] < 0.52 * sizes[0]
     run_self_test(export := gk.export_c(own, TOKENS[:1], path=tmp_path, target=target, self_test=True))
     assert "uint16_t" in (tmp_path / "model.c").read_text() and export.workspace_bytes < sizes[1] / 2
+
+
+def test_nextafter_takes_no_step_that_the_type_cannot_hold():
+    with pytest.raises(TypeError, match="nextafter: got float16"):
+        gk.nextafter(gk.ones(1, gk.float16), 2)

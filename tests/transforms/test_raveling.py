@@ -35,3 +35,9 @@ def test_linearize_calls_the_function_once():
     found = gk.vmap(push)(np.array([1.0, 0.0]), np.array([0.0, 1.0]))
     assert_allclose([value, *found, push(1.0, 0.0)], [2 * np.sin(1), 2 * np.cos(1), np.sin(1), 2 * np.cos(1)])
     assert aux == "aux" and len(calls) == 1
+
+
+@pytest.mark.parametrize("types", [("complex64", "float32"), ("float16", "float16")])
+def test_complex_and_half_size_leaves_come_back(types):
+    vector, unravel = gk.ravel_pytree([gk.ones(2, dtype) for dtype in types])
+    assert [(leaf.dtype, leaf.tolist()) for leaf in unravel(vector * 2)] == [(dtype, [2, 2]) for dtype in types]

@@ -33,7 +33,7 @@ from gradkiln.primitives.definition import ON_COMPLEX
 from gradkiln.primitives.elementwise import arithmetic, logic, transcendental
 from gradkiln.tensors.arguments import accepts_dim, derived, viewed
 from gradkiln.tensors.lenses import Part
-from gradkiln.tensors.operands import inexact, node_of, promoted, stored_node
+from gradkiln.tensors.operands import inexact, is_weak, node_of, promoted, stored_node
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 __all__ = [
@@ -243,7 +243,6 @@ fmin = _binary("fmin", _ignoring_nan(arithmetic.minimum), "The smaller one, igno
 atan2 = _binary("atan2", transcendental.atan2, "The angle of the point (x2, x1).", floats=True)
 hypot = _binary("hypot", transcendental.hypot, "sqrt(x1**2 + x2**2), without overflow.", floats=True)
 copysign = _binary("copysign", arithmetic.copysign, "The size of x1 with the sign of x2.", floats=True)
-nextafter = _binary("nextafter", arithmetic.nextafter, "The next float after x1 in the direction of x2.", floats=True)
 logaddexp = _binary("logaddexp", stable.logaddexp, "log(exp(x1) + exp(x2)), without overflow.", floats=True)
 
 bitwise_and = _binary("bitwise_and", logic.bitwise_and, "x1 & x2, for integers and bools.")
@@ -342,6 +341,13 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
                 outside = outside | logic.isnan(limit)
             node = basics.where(outside, limit, value)
     return derived(source, cast(node, source.dtype) if is_float(node.dtype) and is_float(source.dtype) else node)
+
+
+def nextafter(x1: Any, x2: Any, /) -> Tensor:
+    """The next float after x1 in the direction of x2."""
+    if not is_weak(x1) and dtypes.is_half(dtype := stored_node("nextafter", x1).dtype):
+        raise TypeError(f"nextafter: got {dtype}, but it steps only through float32 and float64; convert with astype")
+    return _combine("nextafter", arithmetic.nextafter, promoted("nextafter", x1, x2, floats=True))
 
 
 def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-from gradkiln.core.basics import reshape
-from gradkiln.core.dtypes import DType, as_dtype, default_float, is_float
+from gradkiln.core.basics import require_real, reshape
+from gradkiln.core.dtypes import DType, as_dtype, default_float, is_complex, is_float
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
 from gradkiln.primitives.control.host import check
@@ -61,8 +61,12 @@ def per_axis(function: str, name: str, value: Any, rank: int, least: int = 1) ->
     return tuple(whole_number(function, name, item, least) for item in values) * (rank // len(values))
 
 
+def real_input(function: str, value: Any) -> Node:
+    return require_real(function, node_of(function, value))
+
+
 def float_input(function: str, value: Any, name: str = "input") -> Node:
-    node = node_of(function, value)
+    node = real_input(function, value)
     if not is_float(node.dtype):
         raise TypeError(f"{function}: got {node.dtype} {name}, but it needs floats; convert it with .astype('float32')")
     return node
@@ -72,6 +76,7 @@ def weight_for(function: str, name: str, value: Any, x: Node, shape: Shape | Non
     """A weight that must have the type of the data `x`, and `shape` if that is given."""
     node = node_of(function, value)
     if node.dtype != x.dtype:
+        require_real(function, x if is_complex(x.dtype) else node)
         model = f", or the model with .to(gk.{x.dtype})" if is_float(x.dtype) else ""
         raise TypeError(
             f"{function}: the input is {x.dtype}, but {name} is {node.dtype}; "

@@ -17,7 +17,7 @@ from gradkiln.primitives.arrays.movement import concatenate, slice_axis
 from gradkiln.primitives.elementwise.arithmetic import relu
 from gradkiln.primitives.elementwise.transcendental import sigmoid, tanh
 from gradkiln.tensors.operands import node_of
-from gradkiln.tensors.tensor import Tensor, read, wrap
+from gradkiln.tensors.tensor import Tensor, wrap
 
 _NONLINEARITIES = {"tanh": tanh, "relu": relu}
 
@@ -88,7 +88,8 @@ class Gated(Layer):
         """What the input contributes to the gates."""
         bias = None
         if weights.bias_ih is not None and weights.bias_hh is not None:
-            bias = wrap(read(weights.bias_ih) + self._joining_bias(read(weights.bias_hh)))
+            first, second = (node_of(type(self).__name__, own) for own in (weights.bias_ih, weights.bias_hh))
+            bias = wrap(first + self._joining_bias(second))
         return project(type(self).__name__, x, weights.weight_ih, bias)
 
     def _feedback(self, hidden: Node, weights: Weights) -> Node:
@@ -119,7 +120,7 @@ class GRUStep(Gated):
         reset, update, candidate = _split(drive, 3)
         fed_reset, fed_update, fed_candidate = _split(self._feedback(hidden, weights), 3)
         if weights.bias_hh is not None:
-            fed_candidate = fed_candidate + _split(read(weights.bias_hh), 3)[2]
+            fed_candidate = fed_candidate + _split(node_of(type(self).__name__, weights.bias_hh), 3)[2]
         candidate = tanh(candidate + sigmoid(reset + fed_reset) * fed_candidate)
         return [candidate + sigmoid(update + fed_update) * (hidden - candidate)]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core.basics import broadcast_to
+from gradkiln.core.dtypes import float32, is_half
 from gradkiln.functions import random
 from gradkiln.nn.arguments import check_choice
 from gradkiln.tensors.autograd import no_grad
@@ -55,7 +56,9 @@ def _fill(function: str, tensor: Tensor, values: Any) -> Tensor:
 def _draw(function: str, tensor: Tensor, distribution: str, first: float, second: float, generator: Any) -> Tensor:
     shape = _shape(function, tensor)
     sample = getattr(random if generator is None else generator, distribution)
-    return _fill(function, tensor, sample(first, second, shape, dtype=tensor.dtype))
+    return _fill(
+        function, tensor, sample(first, second, shape, dtype=float32 if is_half(tensor.dtype) else tensor.dtype)
+    )
 
 
 def _fans(function: str, tensor: Tensor) -> dict[str, int]:

@@ -27,7 +27,7 @@ from gradkiln.nn.functional.sequences import (
 from gradkiln.nn.layer import Layer, Rate
 from gradkiln.primitives.arrays.movement import flip
 from gradkiln.tensors import tree
-from gradkiln.tensors.operands import Parameter, as_tensor, eagerly, node_of
+from gradkiln.tensors.operands import Parameter, eagerly, node_of
 from gradkiln.tensors.tensor import Tensor, read, wrap
 
 
@@ -87,7 +87,7 @@ class Recurrence(Layer):
                 self.register_buffer(name, fixed, persistent=False)
 
     def _start(self, x: Node) -> Any:
-        parts = [read(getattr(self, name)) for name in self._state_names]
+        parts = [node_of("Recurrence", getattr(self, name)) for name in self._state_names]
         if is_float(x.dtype) and not self.trainable_state:  # A cell that is a plain function does not tell its type.
             parts = [cast(part, x.dtype) if is_float(part.dtype) else part for part in parts]
         state = tuple(wrap(broadcast_to(part, (x.shape[1], *part.shape))) for part in parts)
@@ -119,7 +119,9 @@ class Recurrence(Layer):
                 raise TypeError("Recurrence: with separate_output the cell must return (one output tensor, state)")
             return result[1], result[0]
 
-        start = self._start(x) if state is None else tree.map_leaves(lambda part: as_tensor("Recurrence", part), state)
+        start = (
+            self._start(x) if state is None else tree.map_leaves(lambda part: wrap(node_of("Recurrence", part)), state)
+        )
         last, outputs = run_over_time(step, start, masked(valid, x), valid, self.reverse)
         if self.pool == "stack":
             return wrap(swap_time(outputs, self.batch_first)), last

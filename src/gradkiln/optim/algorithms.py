@@ -9,7 +9,7 @@ import numpy as np
 
 from gradkiln.core.basics import cast, full, where, zeros
 from gradkiln.core.dim import has_dims
-from gradkiln.core.dtypes import DType, float32, float64
+from gradkiln.core.dtypes import DType, float32, float64, is_complex
 from gradkiln.core.formula import formula
 from gradkiln.core.node import Node, scalar
 from gradkiln.optim.groups import ParamGroup
@@ -310,7 +310,8 @@ class Adagrad(Optimizer):
 
     def init_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
         state = zero_state(parameter, "sum")
-        return {**state, "sum": wrap(full(state["sum"].shape, group["initial_accumulator_value"], state["sum"].dtype))}
+        shape, dtype, start = state["sum"].shape, state["sum"].dtype, group["initial_accumulator_value"]
+        return {**state, "sum": wrap(full(shape, complex(start, start) if is_complex(dtype) else start, dtype))}
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, group: ParamGroup) -> None:
         if not state:  # It has been cleared, and the sum does not start from zero.

@@ -15,6 +15,7 @@ from gradkiln.tensors.alarms import WatchedDict, WatchedList
 from gradkiln.tensors.autograd import clear_gradients, enable_grad, no_grad
 from gradkiln.tensors.cell import at_one_step
 from gradkiln.tensors.operands import Scalar, eagerly, node_of
+from gradkiln.tensors.rows import Rows, row_gradient, rows_of
 from gradkiln.tensors.stateful import Stateful
 from gradkiln.tensors.tensor import Tensor, read, refuse_lost_derivative, unshared, wrap
 from gradkiln.tensors.writing import assign
@@ -88,8 +89,14 @@ class Optimizer(Stateful):
         def is_like(value: Any) -> bool:
             return isinstance(value, Tensor) and value.dtype == dtype
 
+        def in_floats(node: Node) -> Node:
+            return to_pairs(node) if is_complex(dtype) else cast(node, float32)
+
         def converted(tensor: Tensor) -> Tensor:
-            return wrap(to_pairs(read(tensor)) if is_complex(dtype) else cast(read(tensor), float32))
+            if (rows := rows_of(tensor)) is None:
+                return wrap(in_floats(read(tensor)))
+            values = in_floats(rows.values)
+            return row_gradient(Rows(rows.indices, values, (rows.shape[0], *values.shape[1:])), context.scope)
 
         own, value = (
             {name: converted(entry) if is_like(entry) else entry for name, entry in state.items()},

@@ -42,17 +42,17 @@ def _with_limits(packing: Packing, given: Any) -> tuple[Callable[[Tensor], Any],
     )
 
 
-def _numbers(result: Any) -> Tensor:
-    return gk.concat([as_floats(leaf).reshape(-1) for leaf in tree.flatten(result)[0]])
+def _numbers(name: str, result: Any) -> Tensor:
+    return gk.concat([as_floats(f"{name}: a constraint", leaf).reshape(-1) for leaf in tree.flatten(result)[0]])
 
 
 class Constraints:
     def __init__(self, packing: Packing, given: Any) -> None:
-        self._parts, kinds = [], []
+        self._name, self._parts, kinds = packing.function, [], []
         for own in given if isinstance(given, list | tuple) else [given]:
             function, *limits = _with_limits(packing, own)
             with np.errstate(all="ignore"):
-                count = _numbers(function(gk.asarray(packing.start))).size
+                count = _numbers(self._name, function(gk.asarray(packing.start))).size
             if any(np.size(limit) not in (1, count) for limit in limits):
                 raise ValueError(f"{packing.function}: a constraint gives {count} numbers; give lb and ub one for each")
             lower, upper = (np.broadcast_to(np.ravel(limit).astype(float), count) for limit in limits)
@@ -68,6 +68,6 @@ class Constraints:
     def rows(self, vector: Tensor) -> list[Tensor]:
         rows = []
         for function, lower, upper, below, above in self._parts:
-            values = _numbers(function(vector))
+            values = _numbers(self._name, function(vector))
             rows += [values[below] - lower[below], upper[above] - values[above]]
         return rows

@@ -12,7 +12,7 @@ import numpy as np
 from gradkiln.core.basics import cast, reshape
 from gradkiln.core.context import context
 from gradkiln.core.devices import is_on_gpu
-from gradkiln.core.dtypes import float32, float64, is_float
+from gradkiln.core.dtypes import float32, float64, is_complex, is_float
 from gradkiln.core.node import Node, constant
 from gradkiln.primitives.arrays.movement import slice_axis
 from gradkiln.tensors import tree
@@ -45,6 +45,8 @@ def _completed(bound: Any, start: Any, absent: float) -> Any:
 
 
 def _start(function: str, leaf: Any) -> Node:
+    if is_complex(node_of(function, leaf).dtype):
+        raise TypeError(f"{function}: x0 is complex; pass its two parts, and join them in the function as x + 1j * y")
     node = node_of(function, leaf, float64 if is_weak(leaf) or _is_numbers(leaf) else None)
     return node if is_float(node.dtype) else cast(node, float64)
 

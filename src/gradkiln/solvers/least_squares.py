@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.core.dtypes import is_half
 from gradkiln.functions import namespace as gk
 from gradkiln.solvers.curvature import gauss_newton, measured
 from gradkiln.solvers.differences import fill_in, power_of_two
@@ -20,6 +21,7 @@ from gradkiln.solvers.landscape import FEW_PARAMETERS, Array, Box, Landscape, Po
 from gradkiln.solvers.losses import RobustLoss
 from gradkiln.solvers.optimality import LEVEL, Verdict, default_tolerance, judge, negligible_gain
 from gradkiln.solvers.restarts import converge
+from gradkiln.solvers.unknowns import as_inexact, real_vector
 from gradkiln.staging import function as staging
 from gradkiln.tensors import tree
 from gradkiln.tensors.operands import as_tensor
@@ -71,6 +73,8 @@ def least_squares(
 ) -> LeastSquaresFit:
     """Minimise the sum of the squares of `residuals(x, *args)`, starting from `x0`. Both may be nested.
 
+    A complex residual counts as two, its real part and then its imaginary part.
+
     The method is SciPy's trust-region reflective one, with exact Jacobians, in units taken from the problem. It runs
     until the cost or the parameters change by less than the fraction `tol`, or for `max_nfev` evaluations (by default
     2,000 per parameter). `success` is the test of `minimize`, at the square root of `tol` if that is looser.
@@ -87,7 +91,8 @@ def least_squares(
     bound = packing.bind(residuals, args)
 
     def vector_of(parameters: Tensor) -> Tensor:
-        parts = [as_tensor("least_squares", leaf).reshape(-1) for leaf in tree.flatten(bound(parameters))[0]]
+        leaves = [as_tensor("least_squares", leaf) for leaf in tree.flatten(bound(parameters))[0]]
+        parts = [real_vector(as_inexact(leaf) if is_half(leaf.dtype) else leaf) for leaf in leaves]
         if not sum(part.size for part in parts):
             raise ValueError("least_squares: the function returned no residuals; return model minus data")
         return gk.concat(parts)

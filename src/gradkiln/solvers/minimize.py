@@ -18,6 +18,7 @@ from gradkiln.solvers.constraints import Constraints
 from gradkiln.solvers.failures import rejecting_failures
 from gradkiln.solvers.flatten import Packing
 from gradkiln.solvers.landscape import Box
+from gradkiln.solvers.unknowns import as_floats
 from gradkiln.tensors.operands import as_tensor
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.transforms.differentiation import grad
@@ -123,7 +124,7 @@ def _optimize(
     bound = packing.bind(function, args)
 
     def objective(vector: Tensor) -> Tensor:
-        value = as_tensor(name, bound(vector))
+        value = as_floats(f"{name}: the function's result", as_tensor(name, bound(vector)))
         if any(size != 1 for size in value.shape):
             raise ValueError(
                 f"{name}: the function returned shape {value.shape}; return one number, or fit residuals with "

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.dtypes import DType, float64, is_float
+from gradkiln.core.dtypes import DType, complex_of, float32, float64, is_complex, is_differentiable, is_half
 from gradkiln.functions import namespace as gk
+from gradkiln.primitives.complexes.parts import from_pairs, to_pairs
 from gradkiln.primitives.control.host import check
 from gradkiln.solvers.failures import rejecting_failures
 from gradkiln.tensors import tree
@@ -32,10 +33,32 @@ def _is_numbers(value: Any) -> bool:
     return all(is_weak(item) or getattr(item, "shape", None) == () or _is_numbers(item) for item in value)
 
 
-def as_floats(value: Any, dtype: DType = float64) -> Tensor:
-    """`value` as a tensor. Python numbers and integers take `dtype`."""
-    tensor = gk.asarray(value, dtype if all(map(is_weak, tree.flatten(value)[0])) else None)
-    return tensor if is_float(tensor.dtype) else gk.astype(tensor, dtype)
+def as_inexact(value: Any, dtype: DType = float64) -> Tensor:
+    """`value` as real or complex floats to compute in. Python numbers and integers take the precision of `dtype`."""
+    leaves = tree.flatten(value)[0]
+    own = complex_of(dtype) if any(isinstance(leaf, complex) for leaf in leaves) else dtype
+    tensor = gk.asarray(value, own if all(map(is_weak, leaves)) else None)
+    if is_half(tensor.dtype):
+        return gk.astype(tensor, float32)
+    return tensor if is_differentiable(tensor.dtype) else gk.astype(tensor, dtype)
+
+
+def as_floats(role: str, value: Any, dtype: DType = float64) -> Tensor:
+    """The same for what must be real."""
+    if is_complex((tensor := as_inexact(value, dtype)).dtype):
+        raise TypeError(f"{role} is {tensor.dtype}, but must be real; take .real, .imag or abs")
+    return tensor
+
+
+def real_vector(array: Tensor) -> Tensor:
+    """Its numbers in a row, where a complex one is its two parts."""
+    return (wrap(to_pairs(read(array))) if is_complex(array.dtype) else array).reshape(-1)
+
+
+def from_parts(vectors: Tensor, axis: int = 0) -> Tensor:
+    """The complex numbers whose parts take turns along `axis`."""
+    pairs = vectors.reshape((*vectors.shape[:axis], vectors.shape[axis] // 2, 2, *vectors.shape[axis + 1 :]))
+    return wrap(from_pairs(read(gk.moveaxis(pairs, axis + 1, -1))))
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -57,7 +80,8 @@ def unpacked_arguments(name: str, args: Any) -> tuple[Any, ...]:
 
 def relative_tolerance(role: str, given: Any, dtype: DType) -> Tensor:
     """By default half the digits of the type."""
-    tolerance = gk.astype(as_floats(math.sqrt(np.finfo(dtype).eps) if given is None else given), dtype).reshape(())
+    given = math.sqrt(np.finfo(dtype).eps) if given is None else given
+    tolerance = gk.astype(as_floats(role, given), dtype).reshape(())
     require(tolerance >= 0, f"{role} cannot be negative; it is a fraction, such as 1e-10")
     return tolerance
 
@@ -65,7 +89,7 @@ def relative_tolerance(role: str, given: Any, dtype: DType) -> Tensor:
 def norm(vectors: Tensor) -> Tensor:
     """The Euclidean length along the first axis, without overflow or underflow of the squares."""
     largest = gk.max(abs(vectors), axis=0)
-    scaled = vectors / gk.where(largest > 0, largest, 1)
+    scaled = (abs(vectors) if is_complex(vectors.dtype) else vectors) / gk.where(largest > 0, largest, 1)
     return largest * gk.sqrt(gk.sum(scaled * scaled, axis=0))
 
 
@@ -80,30 +104,50 @@ def iterated(solver: Callable[..., list[Tensor]], function: Converted, *operands
     return call(body_of(run, list(map(read, frozen))), *frozen)
 
 
+class _NotReal(TypeError):
+    """Something that is shaped like the start is complex at a `leaf` where that is real."""
+
+    unknowns: Unknowns
+    leaf: int
+
+
 class Unknowns:
-    """A starting value, which is a number, an array or a container of them. `vector` holds all its numbers."""
+    """A starting value, which is a number, an array or a container of them.
+
+    `vector` holds all its numbers, and is real. So a function of complex unknowns need not be holomorphic.
+    """
 
     def __init__(self, name: str, role: str, start: Any) -> None:
         self.name, self.role = name, role
         leaves, self.structure = tree.flatten(start, _is_numbers)
-        arrays = list(map(as_floats, leaves))
-        self.shapes = [array.shape for array in arrays]
-        self.sizes = [array.size for array in arrays]
-        if not sum(self.sizes):
+        self._arrays = list(map(as_inexact, leaves))
+        self.shapes = [array.shape for array in self._arrays]
+        self.are_complex = [is_complex(array.dtype) for array in self._arrays]
+        if not sum(array.size for array in self._arrays):
             raise ValueError(f"{name}: {role} holds no numbers; pass the starting value of each unknown")
-        self.vector = gk.concat([array.reshape(-1) for array in arrays])
+        self.vector = gk.concat(list(map(real_vector, self._arrays)))
+
+    def _make_complex(self, leaf: int) -> None:
+        self.are_complex[leaf] = True
+        self._arrays[leaf] = gk.astype(self._arrays[leaf], complex_of(self._arrays[leaf].dtype))
+        self.vector = gk.astype(gk.concat(list(map(real_vector, self._arrays))), self.vector.dtype)
 
     def nested(self, vectors: Tensor, axis: int = 0) -> Any:
         """`vectors` nested like the start, with the shapes of its arrays in place of `axis`."""
         before, after, parts, offset = vectors.shape[:axis], vectors.shape[axis + 1 :], [], 0
-        for shape, size in zip(self.shapes, self.sizes):
+        for shape, has_parts in zip(self.shapes, self.are_complex):
+            size = math.prod(shape) * (2 if has_parts else 1)
             part = vectors[(*[slice(None)] * axis, slice(offset, offset + size))]
+            part = from_parts(part, axis) if has_parts else part
             parts.append(gk.copy(part.reshape((*before, *shape, *after))))
             offset += size
         return self.structure.unflatten(parts)
 
-    def raveled(self, value: Any, source: str = "the function") -> Tensor:
-        """A result that must be nested and shaped like the start, as one vector."""
+    def raveled(self, value: Any, source: str = "the function", *, for_both_parts: bool = False) -> Tensor:
+        """A result that must be nested and shaped like the start, as one vector.
+
+        With `for_both_parts` it is real, and each number serves both parts of a complex unknown.
+        """
         try:
             parts = self.structure.flatten_up_to(value)
         except ValueError:
@@ -113,21 +157,27 @@ class Unknowns:
                 f"{self.name}: {source} gives {tree.flatten(value)[1]}; it must be nested as {self.role} is, "
                 f"{self.structure}"
             )
-        arrays = [as_floats(part, self.vector.dtype) for part in parts]
-        for leaf, array, shape, size in zip(
-            tree.leaf_names(self.structure, self.role), arrays, self.shapes, self.sizes
-        ):
-            if array.shape != shape and not array.size == size == 1:
+        rows, names, dtype = [], tree.leaf_names(self.structure, self.role), self.vector.dtype
+        for leaf, (part, shape) in enumerate(zip(parts, self.shapes)):
+            array = as_floats(f"{self.name}: {source}", part, dtype) if for_both_parts else as_inexact(part, dtype)
+            if array.shape != shape and not array.size == math.prod(shape) == 1:
                 raise ValueError(
-                    f"{self.name}: {source} gives shape {array.shape} for {leaf}, which has shape {shape}; "
-                    "it must give one value for each unknown"
+                    f"{self.name}: {source} gives shape {array.shape} for {names[leaf]}, which has shape "
+                    f"{shape}; it must give one value for each unknown"
                 )
-        return gk.concat([array.reshape(-1) for array in arrays])
+            if self.are_complex[leaf]:
+                array = gk.repeat(array, 2) if for_both_parts else gk.astype(array, complex_of(array.dtype))
+            elif is_complex(array.dtype):
+                error = _NotReal(f"{self.name}: {source} is complex, but {names[leaf]} is real; make that complex too")
+                error.unknowns, error.leaf = self, leaf
+                raise error
+            rows.append(real_vector(array))
+        return gk.concat(rows)
 
     def traced(
         self, function: Callable[..., Any], numbers: int = 0, ravel: Callable[[Any], Tensor] | None = None
     ) -> Converted:
-        """`function(*numbers, x)` from vector to vector. If its result has a wider type, `vector` takes that type.
+        """`function(*numbers, x)` from vector to vector. If its result has a wider type, the unknowns take that.
 
         A solve inside it that fails gives NaN, which the solver around it treats as a bad trial.
         """
@@ -143,8 +193,14 @@ class Unknowns:
 
         while True:  # The type only widens, so this ends.
             shape, dtype = read(self.vector).type
-            with rejecting_failures():
-                converted = convert(self.name, on_vector, [*[((), dtype)] * numbers, (shape, dtype)])
+            try:
+                with rejecting_failures():
+                    converted = convert(self.name, on_vector, [*[((), dtype)] * numbers, (shape, dtype)])
+            except _NotReal as error:
+                if error.unknowns is not self:  # It is that of a solve inside the function.
+                    raise
+                self._make_complex(error.leaf)
+                continue
             if converted.body.outputs[0].dtype == dtype:
                 return converted
             self.vector = gk.astype(self.vector, converted.body.outputs[0].dtype)

@@ -110,11 +110,15 @@ def _typed_leaves(data: Any) -> Iterator[Any]:
                 yield from _typed_leaves(part)
 
 
+def _is_typed_complex(leaf: Any) -> bool:
+    return getattr(getattr(leaf, "dtype", None), "kind", "") == "c"
+
+
 def array_from(function: str, data: Any, dtype: DType | None = None) -> np.ndarray:
     """A private copy of `data`. Arrays keep their type, while Python floats take the default one."""
     if hasattr(data, "mask") and np.ma.is_masked(data):
         raise TypeError(f"{function}: a tensor has no mask; leave the masked elements out, or pass array.filled(value)")
-    if dtype is not None and hasattr(data, "dtype") and getattr(data.dtype, "kind", "") == "c":
+    if dtype is not None and not is_complex(dtype) and any(map(_is_typed_complex, _typed_leaves(data))):
         return cast(constant(array_from(function, data)), dtype).value  # NumPy would drop the imaginary part.
     try:
         convert: Any = np.array if dtype is not None or not hasattr(data, "__dlpack__") else _copy

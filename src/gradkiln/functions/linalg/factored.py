@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gradkiln.core.basics import broadcast_to
-from gradkiln.core.dtypes import is_integer
+from gradkiln.core.dtypes import is_complex, is_integer
 from gradkiln.core.node import Node
 from gradkiln.functions.linalg.decompositions import cholesky_of_triangle
-from gradkiln.functions.linalg.operands import float_matrices
-from gradkiln.functions.linalg.systems import solve_stacks
+from gradkiln.functions.linalg.operands import float_matrices, inexact_matrices
+from gradkiln.functions.linalg.systems import solve_stacks, solve_with_triangle
 from gradkiln.primitives.arrays.indexing import checked_index, gather, scatter
+from gradkiln.primitives.complexes.parts import conjugate, imag, join, real
 from gradkiln.primitives.linalg import pivoted
 from gradkiln.primitives.linalg.matrices import transposed
 from gradkiln.primitives.linalg.systems import solve_triangular
@@ -49,6 +50,8 @@ def lu_solve(lu_and_piv: Any, b: Any, /, trans: int = 0) -> Tensor:
     order = pivoted.order_of(checked_index(pivots, shape[-1], message, wrap=False))
 
     def solver(factors: Node, sides: Node) -> Node:
+        if is_complex(sides.dtype):
+            return join(solver(real(factors), real(sides)), solver(real(factors), imag(sides)))
         rows = pivoted.row_indices(broadcast_to(order, factors.shape[:-1]))
         if not trans:
             halfway = solve_triangular(factors, gather(sides, rows), lower=True, unit=True)
@@ -62,7 +65,7 @@ def lu_solve(lu_and_piv: Any, b: Any, /, trans: int = 0) -> Tensor:
 
 def cho_factor(a: Any, /, lower: bool = False) -> tuple[Tensor, bool]:
     """The pair that `cho_solve` takes: Cholesky's upper or `lower` factor, from that triangle of `a`, and `lower`."""
-    return cholesky_of_triangle(wrap(float_matrices("cho_factor", a, square=True)), upper=not lower), bool(lower)
+    return cholesky_of_triangle(wrap(inexact_matrices("cho_factor", a, square=True)), upper=not lower), bool(lower)
 
 
 def cho_solve(c_and_lower: Any, b: Any, /) -> Tensor:
@@ -70,7 +73,8 @@ def cho_solve(c_and_lower: Any, b: Any, /) -> Tensor:
     c, lower = _pair("cho_solve", c_and_lower, "(factor, lower), as in cho_solve((gk.linalg.cholesky(a), True), b)")
 
     def solver(factor: Node, sides: Node) -> Node:
-        left = factor if lower else transposed(factor)
-        return solve_triangular(transposed(left), solve_triangular(left, sides, lower=True), lower=False)
+        adjoint = conjugate(transposed(factor))
+        left, right = (factor, adjoint) if lower else (adjoint, factor)
+        return solve_with_triangle(right, solve_with_triangle(left, sides, lower=True), lower=False)
 
     return solve_stacks("cho_solve", solver, c, b)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from gradkiln.core.basics import broadcast_to, cast, reshape
@@ -53,15 +54,16 @@ def solve(a: Any, b: Any, /) -> Tensor:
     return solve_stacks("solve", real_forms.solve, a, b)
 
 
+def solve_with_triangle(matrix: Node, sides: Node, *, lower: bool, unit: bool = False) -> Node:
+    if not is_complex(matrix.dtype):
+        return systems.solve_triangular(matrix, sides, lower=lower, unit=unit)
+    own = triangle(matrix, lower=lower, strict=unit)
+    return real_forms.solve(own + identity_like(own) if unit else own, sides)
+
+
 def solve_triangular(a: Any, b: Any, /, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
     """`solve` for the upper or `lower` triangle of `a`; the rest is not read. A zero on the diagonal gives NaN."""
-
-    def solver(matrix: Node, sides: Node) -> Node:
-        if is_complex(matrix.dtype):
-            own = triangle(matrix, lower=bool(lower), strict=bool(unit_diagonal))
-            return real_forms.solve(own + identity_like(own) if unit_diagonal else own, sides)
-        return systems.solve_triangular(matrix, sides, lower=bool(lower), unit=bool(unit_diagonal))
-
+    solver = partial(solve_with_triangle, lower=bool(lower), unit=bool(unit_diagonal))
     return solve_stacks("solve_triangular", solver, a, b)
 
 

@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 _TOP_LEVEL = {
     "complex polar view_as_complex": "write x + 1j * y, or size * gk.exp(1j * angle)",
     "view_as_real": "use gk.stack([z.real, z.imag], axis=-1)",
+    "cfloat": "use gk.complex64",
+    "cdouble": "use gk.complex128",
+    "iscomplexobj is_complex": 'use gk.isdtype(x.dtype, "complex floating")',
     "half": "use gk.float16",
     "float": "use gk.float32",
     "double": "use gk.float64",
@@ -48,6 +51,7 @@ _TENSOR = {
     "unique": "use gk.unique_values(x) or gk.unique_counts(x)",
     "type": "read x.dtype, and convert with x.to(dtype)",
     "new": "use x.new_zeros(shape) or x.new_tensor(data)",
+    "H mH adjoint": "write x.mT.conj()",
     "fill": "use x.fill_(value)",
     "masked_select": "use x[mask]",
     "index_add index_add_ index_put index_put_": "use x.at[index].add(values), or x[index] = values; along "

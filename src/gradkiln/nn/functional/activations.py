@@ -10,7 +10,7 @@ from gradkiln.core.node import Node
 from gradkiln.core.shapes import normalize_axis
 from gradkiln.eager.activations import activate
 from gradkiln.functions import random, stable
-from gradkiln.nn.arguments import along, check_choice, deliver, float_input, float_type, number, weight_for
+from gradkiln.nn.arguments import along, check_choice, deliver, float_input, float_type, number, real_input, weight_for
 from gradkiln.primitives.arrays.movement import slice_axis
 from gradkiln.primitives.elementwise import arithmetic, transcendental
 from gradkiln.primitives.elementwise.special import erf
@@ -24,17 +24,17 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    return deliver("relu", input, activate("relu", arithmetic.relu, node_of("relu", input)), inplace)
+    return deliver("relu", input, activate("relu", arithmetic.relu, real_input("relu", input)), inplace)
 
 
 def tanh(input: Any) -> Tensor:
     """The hyperbolic tangent."""
-    return wrap(transcendental.tanh(floating(node_of("tanh", input))))
+    return wrap(transcendental.tanh(floating(real_input("tanh", input))))
 
 
 def sigmoid(input: Any) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return wrap(transcendental.sigmoid(floating(node_of("sigmoid", input))))
+    return wrap(transcendental.sigmoid(floating(real_input("sigmoid", input))))
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -45,7 +45,7 @@ def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) 
 
 def prelu(input: Any, weight: Any) -> Tensor:
     """`leaky_relu` with one slope, or one for each channel (axis 1), in `weight`."""
-    x = node_of("prelu", input)
+    x = real_input("prelu", input)
     slope = weight_for("prelu", "weight", weight, x)
     if slope.shape in ((), (1,)):
         slope = reshape(slope, ())
@@ -130,7 +130,7 @@ def logsigmoid(input: Any) -> Tensor:
 
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x where it is above `threshold`, and `value` elsewhere."""
-    x = node_of("threshold", input)
+    x = real_input("threshold", input)
     result = where(x <= number("threshold", threshold, x.dtype), number("threshold", value, x.dtype), x)
     return deliver("threshold", input, result, inplace)
 
@@ -148,7 +148,7 @@ def _clamped(x: Node, low: Any, high: Any) -> Node:
 
 def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x, held between `min_val` and `max_val`."""
-    x = node_of("hardtanh", input)
+    x = real_input("hardtanh", input)
     _check_order("hardtanh", min_val=min_val, max_val=max_val)
     low, high = (node_of("hardtanh", bound, x.dtype) for bound in (min_val, max_val))
     return deliver("hardtanh", input, _clamped(x, low, high), inplace)
@@ -156,7 +156,7 @@ def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: b
 
 def relu6(input: Any, inplace: bool = False) -> Tensor:
     """x, held between 0 and 6."""
-    return deliver("relu6", input, _clamped(node_of("relu6", input), 0, 6), inplace)
+    return deliver("relu6", input, _clamped(real_input("relu6", input), 0, 6), inplace)
 
 
 def hardsigmoid(input: Any, inplace: bool = False) -> Tensor:
@@ -187,13 +187,13 @@ def softshrink(input: Any, lambd: float = 0.5) -> Tensor:
 
 def tanhshrink(input: Any) -> Tensor:
     """x - tanh(x)."""
-    x = floating(node_of("tanhshrink", input))
+    x = floating(real_input("tanhshrink", input))
     return wrap(x - transcendental.tanh(x))
 
 
 def softsign(input: Any) -> Tensor:
     """x / (1 + |x|)."""
-    x = floating(node_of("softsign", input))
+    x = floating(real_input("softsign", input))
     return wrap(x / (arithmetic.absolute(x) + 1))
 
 

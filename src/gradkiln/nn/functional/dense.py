@@ -12,7 +12,7 @@ from gradkiln.primitives.arrays.contraction import contract
 from gradkiln.primitives.arrays.indexing import checked_index, gather
 from gradkiln.primitives.arrays.movement import iota, size_value
 from gradkiln.primitives.elementwise.logic import equal
-from gradkiln.tensors.operands import as_tensor, node_of
+from gradkiln.tensors.operands import as_tensor, node_of, stored_node
 from gradkiln.tensors.tensor import Tensor, value_of, wrap
 
 
@@ -58,12 +58,12 @@ def embedding(
 ) -> Tensor:
     """The rows of `weight` that the integers `input` name. Row `padding_idx` gets no gradient."""
     refuse("embedding", "leave it out", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq)
-    table = node_of("embedding", weight)
+    table = stored_node("embedding", weight)  # Of half-size floats, only the rows are widened.
     if table.ndim != 2:
         raise ValueError(f"embedding: the weight has shape {table.shape}; pass (num_embeddings, embedding_dim)")
     message = "embedding: index {value} is out of range for {size} rows; indices run from 0 to num_embeddings - 1"
     index = checked_index(integer_input("embedding", input, "indices"), table.shape[0], message, wrap=False)
-    rows = gather(table, [index])
+    rows = node_of("embedding", wrap(gather(table, [index])))
     if padding_idx is not None:
         padding = equal(index, size_value(padding_row("embedding", padding_idx, table.shape[0]), index.dtype))
         rows = where(reshape(padding, (*index.shape, 1)), stop_gradient(rows), rows)

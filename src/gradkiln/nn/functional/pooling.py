@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.basics import beside, cast, reshape, where
+from gradkiln.core.basics import beside, cast, require_real, reshape, where
 from gradkiln.core.dim import has_dims, plain
 from gradkiln.core.dtypes import highest, int64, lowest
 from gradkiln.core.node import Node, constant, scalar
@@ -74,7 +74,7 @@ def max_pool(
 ) -> Tensor:
     function = f"max_pool{rank}d"
     refuse(function, "gk.max_with_index gives positions along an axis", return_indices=return_indices)
-    x = spatial_input(function, input, rank)
+    x = require_real(function, spatial_input(function, input, rank))
     if _is_global(x, rank, kernel_size, padding) and dilation in (1, (1,) * rank):
         axes = tuple(range(x.ndim - rank, x.ndim))
         return wrap(reshape(reduce_max(x, axes, first=True), kept_shape(x.shape, axes)))
@@ -179,7 +179,7 @@ def adaptive_average_pool(rank: int, input: Any, output_size: int | Sequence[int
 def adaptive_max_pool(rank: int, input: Any, output_size: int | Sequence[int | None], return_indices: bool) -> Tensor:
     function = f"adaptive_max_pool{rank}d"
     refuse(function, "gk.max_with_index gives positions along an axis", return_indices=return_indices)
-    source = x = spatial_input(function, input, rank)
+    source = x = require_real(function, spatial_input(function, input, rank))
     # From the last axis backwards, so that of equal maxima the first in row-major order gets the gradient.
     for axis, count in reversed(_adaptive_counts(function, x, rank, output_size).items()):
         if count != 1 and not _divides(count, x.shape[axis]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gradkiln.core.basics import cast, reshape, where
+from gradkiln.core.basics import cast, require_real, reshape, where
 from gradkiln.core.dtypes import int64, lowest
 from gradkiln.core.node import Node
 from gradkiln.functions.reductions import mean_over
@@ -73,6 +73,8 @@ def pool_over_time(input: Any, pool: str, lengths: Any = None, batch_first: bool
     function = "pool_over_time"
     check_choice(function, "pool", pool, POOLS)
     x = float_input(function, input) if pool == "mean" else node_of(function, input)
+    if pool == "max":
+        require_real(function, x)
     if x.ndim < 2 or (x.shape[batch_first] == 0 and pool != "stack"):
         raise ValueError(f"{function}: got shape {x.shape}; pass a batch of sequences with at least one step")
     x = swap_time(x, batch_first)

@@ -13,8 +13,8 @@ from gradkiln.core.dtypes import int64
 from gradkiln.functions import namespace as gk
 from gradkiln.functions.linalg.systems import solve_triangular
 from gradkiln.solvers.failures import guarded, is_rejecting
-from gradkiln.solvers.unknowns import Unknowns, as_floats, norm, require
-from gradkiln.tensors.tensor import Tensor
+from gradkiln.solvers.unknowns import Unknowns, as_floats, as_inexact, from_parts, norm, real_vector, require
+from gradkiln.tensors.tensor import Tensor, read
 from gradkiln.transforms.control_flow import while_loop
 from gradkiln.transforms.custom.implicit import linear_solve, transpose_of
 
@@ -55,13 +55,13 @@ def _minimal_residual(
         vector = matrix(inverse(vector))
         column = gk.zeros(size + 1, dtype=side.dtype)
         for _ in range(2):  # Once leaves an error as large as the cancellation.
-            overlaps = basis @ vector
+            overlaps = gk.conj(basis @ gk.conj(vector))
             vector, column = vector - overlaps @ basis, column + overlaps
         height = norm(vector)
         column = rotation @ column
-        diagonal = gk.hypot(column[k], height)
+        diagonal = gk.hypot(abs(column[k]), height)
         cosine, sine, upper, lower = column[k] / diagonal, height / diagonal, rotation[k].copy(), rotation[k + 1].copy()
-        rotation[k], rotation[k + 1] = cosine * upper + sine * lower, cosine * lower - sine * upper
+        rotation[k], rotation[k + 1] = gk.conj(cosine) * upper + sine * lower, cosine * lower - sine * upper
         columns[k] = gk.where(positions == k, diagonal, column)
         return k + 1, vector / gk.where(height > 0, height, 1), basis, rotation, columns
 
@@ -71,6 +71,18 @@ def _minimal_residual(
         lambda own: (own[0] < size) & (abs(own[3][own[0], 0]) > target), step, start
     )
     return inverse(solve_triangular(columns.T, gk.where(positions < k, rotation[:, 0], 0)) @ basis), gk.ones_like(left)
+
+
+def _in_complex_numbers(
+    cycle: Cycle, matrix: Operator, inverse: Operator, side: Tensor, target: Tensor, left: Tensor
+) -> Any:
+    """The real form of a matrix also has the conjugates of its eigenvalues, which can make a restarted cycle stall."""
+
+    def lifted(product: Operator) -> Operator:
+        return lambda z: from_parts(product(real_vector(z)))
+
+    correction, spent = cycle(lifted(matrix), lifted(inverse), from_parts(side), target, left)
+    return real_vector(correction), spent
 
 
 def _refine(cycle: Cycle, matrix: Operator, inverse: Operator, b: Tensor, x: Tensor, target: Tensor, limit: int) -> Any:
@@ -96,7 +108,7 @@ def _refine(cycle: Cycle, matrix: Operator, inverse: Operator, b: Tensor, x: Ten
 def _operator(name: str, role: str, given: Any, unknowns: Unknowns) -> Operator:
     if callable(given):
         return unknowns.traced(given)
-    matrix = as_floats(given, unknowns.vector.dtype)
+    matrix = as_inexact(given, unknowns.vector.dtype)
     if len(unknowns.shapes) != 1 or len(unknowns.shapes[0]) != 1 or matrix.shape != unknowns.shapes[0] * 2:
         raise ValueError(
             f"{name}: {role} has shape {matrix.shape} and b {', '.join(map(str, unknowns.shapes))}; pass a square "
@@ -107,7 +119,7 @@ def _operator(name: str, role: str, given: Any, unknowns: Unknowns) -> Operator:
 
 def _solve(
     name: str,
-    cycle: Cycle,
+    cycle_for: Callable[[Unknowns], Cycle],
     advice: str,
     A: Any,
     unknowns: Unknowns,
@@ -118,12 +130,12 @@ def _solve(
     M: Any,
 ) -> tuple[Any, Tensor]:
     matrix = _operator(name, "A", A, unknowns)
-    b, rejects = unknowns.vector, is_rejecting()
+    b, rejects, cycle = unknowns.vector, is_rejecting(), cycle_for(unknowns)
     inverse = (lambda x: x) if M is None else _operator(name, "M", M, unknowns)
-    if unknowns.vector.dtype != b.dtype:
-        raise TypeError(f"{name}: M gives {unknowns.vector.dtype} for {b.dtype}; give it the type of A and b")
+    if read(unknowns.vector).type != read(b).type:
+        raise TypeError(f"{name}: M gives a wider type than A and b have; convert it to theirs, or b to its own")
     limit = _ITERATIONS_PER_UNKNOWN * operator.index(b.size) if maxiter is None else operator.index(maxiter)
-    relative, absolute = (gk.astype(as_floats(tolerance), b.dtype) for tolerance in (rtol, atol))
+    relative, absolute = (gk.astype(as_floats(f"{name}: a tolerance", own), b.dtype) for own in (rtol, atol))
     require((relative >= 0) & (absolute >= 0), f"{name}: rtol and atol cannot be negative")
     guess = gk.zeros_like(b) if x0 is None else gk.astype(unknowns.raveled(x0, "x0"), b.dtype)
     message = f"{name}: the residual did not fall to the tolerance within maxiter={limit}; {advice}"
@@ -152,7 +164,7 @@ def _solve(
 def cg(
     A: Any, b: Any, x0: Any = None, *, rtol: Any = _RTOL, atol: Any = 0.0, maxiter: int | None = None, M: Any = None
 ) -> tuple[Any, Tensor]:
-    """(x, info) with A x = b, by conjugate gradients, for an `A` that is symmetric and positive definite.
+    """(x, info) with A x = b, by conjugate gradients, for an `A` that is positive definite, and symmetric or Hermitian.
 
     `A` is a matrix, or a function that gives its product with something shaped and nested like `b`. So is `M`, which
     approximates the inverse of `A`. It stops once the residual's norm is below `rtol` times b's, or `atol`.
@@ -165,7 +177,7 @@ def cg(
         "A must be symmetric and positive definite, or else use gmres. If it is, raise maxiter or rtol, use float64, "
         "or pass a preconditioner M"
     )
-    return _solve("cg", _conjugate_gradients, advice, A, Unknowns("cg", "b", b), x0, rtol, atol, maxiter, M)
+    return _solve("cg", lambda _: _conjugate_gradients, advice, A, Unknowns("cg", "b", b), x0, rtol, atol, maxiter, M)
 
 
 def gmres(
@@ -185,7 +197,11 @@ def gmres(
     """
     if restart is not None and operator.index(restart) < 1:
         raise ValueError(f"gmres: got restart={restart}; it must be at least 1")
-    unknowns = Unknowns("gmres", "b", b)
-    cycle = partial(_minimal_residual, min(restart or _RESTART, operator.index(unknowns.vector.size)))
+
+    def cycle_for(unknowns: Unknowns) -> Cycle:
+        count, is_complex = operator.index(unknowns.vector.size), all(unknowns.are_complex)
+        cycle = partial(_minimal_residual, min(restart or _RESTART, count // 2 if is_complex else count))
+        return partial(_in_complex_numbers, cycle) if is_complex else cycle
+
     advice = "A may be singular. If not, raise restart, maxiter or rtol, use float64, or pass a preconditioner M"
-    return _solve("gmres", cycle, advice, A, unknowns, x0, rtol, atol, maxiter, M)
+    return _solve("gmres", cycle_for, advice, A, Unknowns("gmres", "b", b), x0, rtol, atol, maxiter, M)

@@ -159,6 +159,7 @@ def root(fun: Callable[..., Any], x0: Any, args: Any = (), *, tol: Any = None, s
             raise ValueError(
                 f"root: the function returned {layouts[-1].vector.size} numbers for {unknowns.vector.size} in x0; "
                 "return one for each unknown, or fit them with gk.least_squares"
+                + (". A complex number counts as two" if any(unknowns.are_complex + layouts[-1].are_complex) else "")
             )
         return layouts[-1].vector
 

@@ -73,7 +73,7 @@ def traced_event(function: Callable[..., Any], unknowns: Unknowns, extra: tuple[
     shape, dtype = read(unknowns.vector).type
 
     def on_vector(t: Tensor, y: Tensor) -> Tensor:
-        value = as_floats(function(t, unknowns.nested(y), *extra), dtype)
+        value = as_floats("solve_ivp: an event's result", function(t, unknowns.nested(y), *extra), dtype)
         if value.size != 1:
             raise ValueError(f"solve_ivp: an event returned shape {value.shape}; return one number, or list events")
         return gk.astype(value.reshape(()), dtype)

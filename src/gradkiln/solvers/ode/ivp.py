@@ -78,7 +78,7 @@ class OdeResult(NamedTuple):
 
 
 def _span(t_span: Any) -> Tensor:
-    span = as_floats(t_span)
+    span = as_floats("solve_ivp: t_span", t_span)
     if span.shape != (2,):
         raise ValueError(f"solve_ivp: t_span has shape {span.shape}; pass (start, end), and other times as t_eval=")
     return span
@@ -94,11 +94,12 @@ def _within(span: Tensor, times: Tensor, dtype: DType) -> Tensor:
 
 def _tolerance(role: str, value: Any, unknowns: Unknowns) -> Tensor:
     is_number = not isinstance(value, list | tuple | dict) and getattr(value, "shape", ()) == ()
-    return gk.astype(as_floats(value) if is_number else unknowns.raveled(value, role), unknowns.vector.dtype)
+    given = as_floats(f"solve_ivp: {role}", value) if is_number else unknowns.raveled(value, role, for_both_parts=True)
+    return gk.astype(given, unknowns.vector.dtype)
 
 
 def _positive(role: str, value: Any, dtype: DType) -> Tensor:
-    number = gk.astype(as_floats(value), dtype)
+    number = gk.astype(as_floats(f"solve_ivp: {role}", value), dtype)
     if number.shape != ():
         raise ValueError(f"solve_ivp: {role} has shape {number.shape}; pass one number")
     require(number > 0, f"solve_ivp: {role} must be positive")
@@ -125,8 +126,8 @@ def solve_ivp(
 ) -> OdeResult:
     """Solve dy/dt = fun(t, y, *args) from y(t_span[0]) = y0, and give the solution at the times `t_eval`.
 
-    `y0` is a number, an array of any shape or a container of them, and `fun` returns the same. It is traced once.
-    Derivatives reach `y0`, the times, `args` and whatever `fun` closes over.
+    `y0` is a number, an array of any shape or a container of them, real or complex, and `fun` returns the same.
+    It is traced. Derivatives reach `y0`, the times, `args` and whatever `fun` closes over.
 
     `method` is "RK45", an explicit method of order 5, or "stiff", an implicit one of order 5 that uses the exact
     Jacobian. "RK23" and "DOP853" select the first, and "Radau", "BDF" and "LSODA" the second. Each step's error is kept
@@ -184,7 +185,7 @@ def solve_ivp(
         if first_step is None:
             operands = _with_first_step(system, operands)
     problem = _Problem(unknowns, system, operands, traced_events, max_events, flaws, gk.copy(given_span))
-    times = given_span if t_eval is None else as_floats(t_eval)
+    times = given_span if t_eval is None else as_floats("solve_ivp: t_eval", t_eval)
     if times.ndim != 1 or not times.shape[0]:
         raise ValueError(f"solve_ivp: t_eval has shape {times.shape}; pass a vector of at least one time")
     return problem.solved(times)._replace(sol=problem.solution if dense_output else None)
@@ -242,7 +243,7 @@ class _Problem:
 
     def solution(self, t: Any) -> Any:
         """The solution, with the axes of `t` last."""
-        given = as_floats(t)
+        given = as_floats("solve_ivp: the argument of sol", t)
         if not given.size:
             raise ValueError(f"solve_ivp: sol got times of shape {given.shape}; pass at least one")
         times = given.reshape(-1)

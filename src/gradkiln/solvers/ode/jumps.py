@@ -137,7 +137,7 @@ class _Step:
 
         def nudged(_: None, fractions: Tensor) -> Any:
             rounding, shift = fractions
-            shifted = [value + gk.astype(shift, value.dtype) * own for value, own in zip(chosen, directions)]
+            shifted = [gk.astype(value + shift * own, value.dtype) for value, own in zip(chosen, directions)]
             y = low.y + rounding * gk.copysign(low.y, by_y) + shift * by_y
             return None, self._slope(merged(self.closed_over, shifted, moving), low.t * (1 + rounding), y)
 

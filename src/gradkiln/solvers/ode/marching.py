@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln.core.dtypes import bool_, int64
+from gradkiln.core.dtypes import bool_, float32, int64, is_complex, is_half
 from gradkiln.functions import namespace as gk
 from gradkiln.primitives.control.body_rules import pick
 from gradkiln.solvers.ode.methods import ORDER, Field
@@ -94,6 +94,10 @@ def _error_ratio(controls: Controls, before: Tensor, after: Tensor, errors: Sequ
 
 def arbitrary_direction(value: Tensor, phase: int) -> Tensor:
     """A change of about the size of `value`."""
+    if is_complex(value.dtype):
+        return arbitrary_direction(value.real, phase) + 1j * arbitrary_direction(value.imag, -phase)
+    if is_half(value.dtype):
+        return gk.astype(arbitrary_direction(gk.astype(value, float32), phase), value.dtype)
     turns = gk.arange(value.size, dtype=value.dtype).reshape(value.shape) * _GOLDEN_RATIO + phase * math.sqrt(2)
     fractions = turns - gk.round(turns)
     weights = gk.copysign(0.5 + 2 * fractions * fractions, fractions)  # A cosine would cost more than a short solve.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradkiln.core.dtypes import bool_, int64
+from gradkiln.core.dtypes import bool_, float32, int64, is_half
 from gradkiln.functions import namespace as gk
 from gradkiln.primitives.control.body_rules import pick
 from gradkiln.solvers.ode.marching import FINISHED, Attempt, Place, march
@@ -101,6 +101,9 @@ def pull_back(system: System, operands: Operands, seeds: Sequence[Tensor], neede
         return while_loop(lambda own: own[0] > low, undo_last, carry)
 
     succeeded = end.status == FINISHED
-    blanks = [list(map(gk.zeros_like, group)) for group in (pick(constants, needed), operands.state)]
+    sources = pick(constants, needed)
+    sums = [gk.zeros_like(own, dtype=float32 if is_half(own.dtype) else None) for own in sources]
+    blanks = sums, list(map(gk.zeros_like, operands.state))
     _, totals, by_state = while_loop(lambda own: own[0] > 0, undo_stretch, (gk.where(succeeded, end.count, 0), *blanks))
-    return [*(gk.where(succeeded, part, math.nan) for part in totals + by_state), end.status]
+    pairs = zip(totals + by_state, [*sources, *operands.state])
+    return [*(gk.astype(gk.where(succeeded, part, math.nan), own.dtype) for part, own in pairs), end.status]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.core.dtypes import float32, float64, is_differentiable
+from gradkiln.core.dtypes import complex128, float32, float64, is_complex, is_differentiable, is_half, part_of
 from gradkiln.tensors import tree
 from gradkiln.tensors.operands import as_tensor, node_of
 from gradkiln.tensors.tensor import Tensor, wrap
@@ -21,7 +21,7 @@ _DEFAULTS = {float32: (4e-3, 1e-2, 1e-3), float64: (4e-6, 1e-5, 1e-8)}
 
 
 def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (
+    return isinstance(leaf, float | complex) or (
         isinstance(leaf, Tensor | np.ndarray | np.generic) and is_differentiable(leaf.dtype)
     )
 
@@ -57,7 +57,10 @@ def check_grads(
     types = {value.dtype for value in flat(*map(_tensor, point))}
     if not point or not types:
         raise TypeError("check_grads: there is nothing to check; the arguments and the result must both hold floats")
-    defaults = _DEFAULTS[float32 if float32 in types.union(array.dtype for array in point) else float64]
+    types.update(array.dtype for array in point)
+    if any(map(is_half, types)):
+        raise TypeError("check_grads: half-size floats are too coarse for finite differences; use float32 or float64")
+    defaults = _DEFAULTS[float32 if float32 in map(part_of, types) else float64]
     settings = [default if given is None else given for given, default in zip((eps, rtol, atol), defaults)]
     _Checker(modes, *settings).check(flat, point, [names[position] for position in active], order, [])
 
@@ -67,7 +70,8 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 
 def _joined(values: Sequence[Any]) -> np.ndarray:
-    return np.concatenate([np.asarray(value, float64).ravel() for value in values])
+    arrays = [np.asarray(value).ravel() for value in values]
+    return np.concatenate(arrays, dtype=complex128 if any(is_complex(own.dtype) for own in arrays) else float64)
 
 
 class _Checker:
@@ -77,8 +81,11 @@ class _Checker:
 
     def random_like(self, value: Any) -> np.ndarray:
         """Never near zero, where it would hide an element's error."""
-        signs = self.generator.choice([-1.0, 1.0], value.shape)
-        return np.asarray(signs * self.generator.uniform(0.5, 1.5, value.shape), value.dtype)
+
+        def part() -> np.ndarray:
+            return self.generator.choice([-1.0, 1.0], value.shape) * self.generator.uniform(0.5, 1.5, value.shape)
+
+        return np.asarray(part() + 1j * part() if is_complex(value.dtype) else part(), value.dtype)
 
     def difference(
         self, function: Flat, point: list[np.ndarray], position: int
@@ -107,7 +114,8 @@ class _Checker:
             if pulled is not None:
                 found = _joined([pulled[position]]) @ _joined([direction])
                 seed = _joined(weights)
-                _compare(found, seed @ slope, np.linalg.norm(seed * allowed), name, ["rev", *path])
+                # A transpose keeps only the real part of this pairing, unless the function is holomorphic.
+                _compare(found.real, (seed @ slope).real, np.linalg.norm(seed * allowed), name, ["rev", *path])
         if order == 1:
             return
         directions = tuple(_tensor(self.random_like(array)) for array in point)

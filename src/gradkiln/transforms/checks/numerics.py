@@ -9,9 +9,10 @@ import numpy as np
 
 from gradkiln.core.basics import cast
 from gradkiln.core.context import context, describe_source, setting
-from gradkiln.core.dtypes import int64, is_float
+from gradkiln.core.dtypes import float32, int64, is_complex, is_differentiable, is_half
 from gradkiln.core.node import Node, results
 from gradkiln.primitives.arrays.reductions import reduce_sum
+from gradkiln.primitives.complexes.parts import imag, real
 from gradkiln.primitives.control.host import check
 from gradkiln.primitives.elementwise.arithmetic import is_finite, is_infinite
 from gradkiln.primitives.elementwise.logic import equal, isnan
@@ -20,12 +21,18 @@ from gradkiln.tensors.modes import Mode
 _DIVISIONS = {"divide", "floor_divide", "remainder"}
 # These only move or choose values. A NaN that stands for a missing value may pass them on its way to a `where`.
 _PASSIVE = {"assemble", "broadcast_to", "gather", "identity", "scatter", "slice", "stop_gradient", "where"}
-_PASSIVE |= {"across_kink", "forward_only", "kink"}
+_PASSIVE |= {"across_kink", "forward_only", "kink", "complex", "real", "imag"}
+
+
+def _in_any_part(test: Callable[[Node], Node], x: Node) -> Node:
+    if is_complex(x.dtype):
+        return test(real(x)) | test(imag(x))
+    return test(cast(x, float32) if is_half(x.dtype) else x)
 
 
 def _any_operand(test: Callable[[Node], Node], node: Node, inputs: tuple[Node, ...]) -> Node | None:
     """Whether an operand meets `test`: for each element of an elementwise operation, and otherwise anywhere."""
-    flags = [test(operand) for operand in inputs if is_float(operand.dtype)]
+    flags = [_in_any_part(test, operand) for operand in inputs if is_differentiable(operand.dtype)]
     if node.primitive.partials is None:
         flags = [reduce_sum(cast(flag, int64), range(flag.ndim)) > 0 for flag in flags]
     return functools.reduce(Node.__or__, flags) if flags else None
@@ -35,19 +42,19 @@ def _faults(node: Node, inputs: tuple[Node, ...], infinities: bool) -> list[tupl
     """Where each kind of fault occurs, the most specific first."""
     faults = []
     name = node.primitive.name
-    if name in _DIVISIONS and (infinities or not is_float(node.dtype)):
+    if name in _DIVISIONS and (infinities or not is_differentiable(node.dtype)):
         faults.append((equal(inputs[1], 0), "division by zero"))
-    if not is_float(node.dtype):
+    if not is_differentiable(node.dtype):
         return faults
     if name != "cast":
-        given = _any_operand(isnan, node, inputs)
-        faults.append((isnan(node) if given is None else isnan(node) & ~given, "NaN produced"))
+        given, is_nan = _any_operand(isnan, node, inputs), _in_any_part(isnan, node)
+        faults.append((is_nan if given is None else is_nan & ~given, "NaN produced"))
         # In a derivative, a NaN that was handed on has been judged already: `where` may be about to drop it.
         if given is not None and context.origin is None:
-            faults.append((isnan(node), "NaN among the operands"))
+            faults.append((is_nan, "NaN among the operands"))
     if infinities:
         given = _any_operand(lambda operand: ~is_finite(operand), node, inputs)
-        infinite = is_infinite(node)
+        infinite = _in_any_part(is_infinite, node)
         faults.append((infinite if given is None else infinite & ~given, "infinity produced"))
     return faults
 
@@ -63,9 +70,9 @@ def _observe(node: Node, inputs: tuple[Node, ...], infinities: bool) -> None:
     selected = context.selected
     with setting(observer=None, recording=0):
         for result in results(node) if primitive.many else [node]:
-            if not is_float(result.dtype) and primitive.name not in _DIVISIONS:
+            if not is_differentiable(result.dtype) and primitive.name not in _DIVISIONS:
                 continue
-            if is_float(result.dtype) and result.value is not None and np.isfinite(result.value).all():
+            if is_differentiable(result.dtype) and result.value is not None and np.isfinite(result.value).all():
                 continue
             for occurs, fault in _faults(result, inputs, infinities):
                 if selected is not None and primitive.partials is not None:

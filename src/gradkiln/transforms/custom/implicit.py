@@ -8,7 +8,7 @@ from typing import Any
 
 from gradkiln.core.basics import or_zeros, zeros
 from gradkiln.core.body import Body, trace_body
-from gradkiln.core.dtypes import float64, is_differentiable
+from gradkiln.core.dtypes import complex128, float64, is_differentiable
 from gradkiln.core.node import Node, apply_many, describe_type
 from gradkiln.core.node import stop_gradient as stop_node
 from gradkiln.primitives.control.body_rules import drop_absent, jvp_body, pick, present, spread, vjp_body
@@ -30,7 +30,8 @@ class _Layout:
     def __init__(self, name: str, role: str, value: Any) -> None:
         self.name, self.role = name, role
         leaves, self.structure = tree.flatten(value)
-        self.nodes = [node_of(name, leaf, float64 if is_weak(leaf) else None) for leaf in leaves]
+        types = [complex128 if isinstance(leaf, complex) else float64 if is_weak(leaf) else None for leaf in leaves]
+        self.nodes = [node_of(name, leaf, dtype) for leaf, dtype in zip(leaves, types)]
         self.types = [node.type for node in self.nodes]
         if not self.nodes or not all(is_differentiable(node.dtype) for node in self.nodes):
             raise TypeError(f"{name}: {role} is {describe_type(tuple(self.types), None)}; pass floats")
