@@ -225,11 +225,11 @@ class _Hole:
 
 
 def _values_alone(results):
-    """Which of equal elements is named is not specified."""
-    return results[0]
+    """Without a gradient, which would show which of equal elements was taken."""
+    return pytree.tree_leaves(results)[0].detach()
 
 
-UNIQUE_PARTS_OF_INTEGERS = dict.fromkeys(["topk", "kthvalue", "mode", "sort"], _values_alone)
+UNIQUE_PARTS_WITH_TIES = dict.fromkeys(["topk", "kthvalue", "mode", "sort", "msort"], _values_alone)
 """What to compare of results that are not unique."""
 
 
@@ -266,7 +266,7 @@ def is_deterministic(name):
 def _forms(operator, dtype, number, first, second):
     """The cases of one sample: with its gradients, in place, and with `out=`."""
     calls, filled = _template(*[(own.input, own.args, own.kwargs) for own in (first, second)])
-    unique = {} if dtype in (torch.float32, torch.float64) else UNIQUE_PARTS_OF_INTEGERS
+    unique = {} if dtype in (torch.float32, torch.float64) else UNIQUE_PARTS_WITH_TIES
     part, pure, in_place = unique.get(operator.name, lambda results: results), operator.op, operator.inplace_variant
 
     def call(function, tensors, **more):

@@ -88,6 +88,7 @@ OF_ROWS = {
     "write to a part": written_through(torch.imag),
     "write to a negative part": written_through(lambda z: z.conj().imag),
     "write to pairs": written_through(lambda z: torch.view_as_real(z)[:, 1:]),
+    "numbers": lambda z: (z.real + 1j * z.imag.exp()) / (2 - 1j) + torch.fft.fftfreq(6, 0.1) * 2j,
     "polar": lambda z: torch.polar(z.real, z.imag) * z.angle() + torch.complex(z.imag, z.abs()),
     "transforms": lambda z: torch.fft.hfft(torch.fft.ifft(z, 7, norm="ortho")),
     "there and back": there_and_back,
@@ -110,6 +111,22 @@ class TestOnNumPy:
         def program(stage):
             function = stage(OF_ROWS[name], dynamic_axes={"z": {0: "batch"}})
             return [function(draw(rows, 6)) for rows in (3, 5)]
+
+        both_ways(program, traces=1)
+
+    @pytest.mark.parametrize(
+        ("width", "options"),
+        [(8, {}), (5, {"hop_length": 3, "normalized": True, "center": False}), (8, {"onesided": False})],
+    )
+    def test_signals_of_similar_lengths_share_a_trace(self, width, options):
+        def spectrum(z):
+            return torch.stft(
+                z, 8, win_length=width, window=torch.blackman_window(width), return_complex=True, **options
+            )
+
+        def program(stage):
+            function = stage(with_gradient(spectrum), dynamic_axes={"z": {0: "batch", 1: "time"}})
+            return [function(torch.randn(shape)) for shape in ((2, 30), (3, 27), (5, 24))]
 
         both_ways(program, traces=1)
 
@@ -207,6 +224,25 @@ class TestOnNumPy:
         assert np.allclose(torch.view_as_real(uniform).T.cov(), np.eye(2) / 12, atol=0.005)
         assert abs(normal.mean()) < 0.03 and abs(uniform.mean() - (0.5 + 0.5j)) < 0.02
 
+    @pytest.mark.parametrize(
+        "function",
+        [lambda z: torch.linalg.solve(z, z[0].exp(), left=False), torch.det, lambda z: torch.linalg.lu(z[:, 1:])[2]],
+    )
+    def test_factors(self, function):
+        def program(stage):
+            compiled = stage(with_gradient(function))
+            return [compiled(draw(2, 4, 4)) for _ in range(2)]
+
+        both_ways(program, traces=1)
+
+    def test_an_argument_that_becomes_a_lazy_conjugate(self):
+        def program(stage):
+            solve = stage(lambda a, b, out: torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b, left=False, out=out))
+            outs = [draw(2, 3) for _ in range(3)]
+            return [solve(draw(3, 3), draw(2, 3), out).clone() for out in outs], outs
+
+        both_ways(program, is_quick=False)
+
     def test_what_has_no_rule_for_them_is_refused(self):
-        with pytest.raises(NotImplementedError, match=r"_linalg_det.*complex"):
-            gk.jit(torch.linalg.det)(draw(2, 2))
+        with pytest.raises(NotImplementedError, match=r"linalg_lstsq.*complex"):
+            gk.jit(torch.linalg.lstsq)(draw(2, 2), draw(2, 2))

@@ -1,6 +1,7 @@
 """float16, bfloat16 and autocast."""
 
 import math
+import re
 from functools import partial
 
 import numpy as np
@@ -36,7 +37,9 @@ def test_a_network_trains():
 @BOTH
 def test_weights_are_exported_in_half_the_room(tmp_path, dtype):
     model, words = network(dtype).eval(), torch.randint(50, (8,))
-    gk.export_c(model, words, path=tmp_path)
+    summary = str(gk.export_c(model, words, path=tmp_path))
+    room = int(re.search(r"constants: ([\d,]+) bytes", summary)[1].replace(",", ""))
+    assert room < 2.5 * sum(own.numel() for own in model.parameters())
     found = Loaded(tmp_path).call("run", words.numpy(), shape=(8, 3))
     assert_close(torch.from_numpy(found), model(words).detach().float(), torch.finfo(dtype).eps / 10)
 
@@ -125,6 +128,13 @@ class TestOnNumPy:
 
         program = training(partial(network, torch.float32), loss, batch, partial(torch.optim.SGD, lr=0.1))
         both_ways(program, torch.finfo(dtype).eps, traces=2)
+
+    def test_what_pytorch_rounds_too_early_is_refused(self):
+        with pytest.raises(NotImplementedError, match=r"histc.*float32"):
+            gk.jit(torch.histc)(torch.randn(5).bfloat16())
+
+    def test_a_complex_factor_widens(self):
+        both_ways(lambda stage: stage(lambda x: x * 0.1j)(torch.randn(5).bfloat16()))
 
     def test_autocast_around_calls(self):
         def program(stage):

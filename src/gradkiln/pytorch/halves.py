@@ -22,6 +22,8 @@ _CONVERT_OPERANDS = _KEEP_A_SECOND_NUMBER | {
     *("eq", "ne", "lt", "le", "gt", "ge", "isin", "bucketize", "searchsorted"),
     *("hardshrink", "softshrink", "hardshrink_backward", "softshrink_backward"),
 }
+NEED_FLOAT32 = frozenset(["nextafter", "histc", "grid_sampler_2d", "grid_sampler_3d", "linalg_matrix_exp"])
+"""In a half type PyTorch is far from its own result in float32: it picks other bins or pixels, or overflows."""
 _CONVERT_TO_DTYPE = frozenset(["sum", "nansum", "prod", "cumsum", "cumprod", "_safe_softmax"])
 
 
@@ -39,7 +41,7 @@ def rounded(value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _is_an_operand(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | int | float)
+    return isinstance(value, torch.Tensor | int | float | complex)
 
 
 def rounded_operands(stem: str, named: dict[str, Any]) -> dict[str, torch.dtype]:

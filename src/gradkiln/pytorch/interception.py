@@ -86,7 +86,7 @@ class Interception:
         elif name in _MISUSE_OUT and (out := keywords.get("out")) is not None:
             found = function(*arguments, **(keywords | {"out": None}))
             return (out if out.shape == found.shape else out.resize_(found.shape)).copy_(found)
-        elif name in SPELLINGS and Sized in map(type, arguments) and "out" not in keywords:
+        elif name in SPELLINGS and not is_python and Sized in map(type, arguments) and "out" not in keywords:
             return SPELLINGS[name](*arguments, **keywords)
         elif name == "coalesce" and calling_module() in private.OPTIMIZERS_THAT_COALESCE:
             return self.recorder.sparse.summed_in_each(arguments[0])

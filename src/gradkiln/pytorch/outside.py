@@ -109,8 +109,10 @@ class Old:
         return type(self.gradient) is not tuple
 
     def has_moved(self) -> bool:
-        """Whether the function gave it other memory, or another shape."""
+        """Whether the function gave it other memory, another shape or other signs, as `lu_solve` may its `out`."""
         now, before = self.tensor, self.before
+        if signs_of(now) != signs_of(before):
+            return True
         return (now.data_ptr(), now.shape, now.stride()) != (before.data_ptr(), before.shape, before.stride())
 
     def has_new_data(self) -> bool:

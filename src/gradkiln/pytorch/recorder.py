@@ -19,7 +19,7 @@ from gradkiln.primitives.elementwise.logic import equal
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import array_of, dtype_of, from_array, geometry_of
 from gradkiln.pytorch.draws import Streams
-from gradkiln.pytorch.halves import computed_in, widened
+from gradkiln.pytorch.halves import HALVES, NEED_FLOAT32, computed_in, widened
 from gradkiln.pytorch.ledger import Ledger
 from gradkiln.pytorch.memory import View
 from gradkiln.pytorch.operators.table import Real
@@ -82,6 +82,9 @@ class Recorder:
         if operation.is_composite:
             with self.mode:
                 return private.call_composite(overload, arguments, keywords)
+        if operation.name == "_conj" and type(arguments[0]) is complex:  # The derivative of `x * 1j` asks for it.
+            with self.mode:
+                return overload(torch.scalar_tensor(arguments[0], dtype=torch.complex128))
         if operation.name in _CONSTANTS:
             self.ledger.adopt_constant(arguments[0])
         with setting(origin=types.SimpleNamespace(source=user_source())):
@@ -99,6 +102,8 @@ class Recorder:
                 return self._view(operation, named, run)
             if not operation.takes_complex:
                 self._require_real(operation, named)
+            if operation.stem in NEED_FLOAT32 and any(own.dtype in HALVES for own in tensors_in([*named.values()])):
+                self.ledger.refuse(f"{operation.title} cannot be compiled in half precision; use float32")
             if operation.written:
                 return self._mutate(operation, self._with_stand_ins(operation, named), run)
             return self._compute(operation, self._with_stand_ins(operation, named), run)

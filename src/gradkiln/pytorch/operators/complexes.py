@@ -44,6 +44,7 @@ FOR_COMPLEX.update(
     ["var", "std", "var_mean", "std_mean", "linalg_vector_norm", "norm"],
     ["mm", "bmm", "mv", "dot", "vdot", "addmm", "baddbmm", "addmv", "addbmm", "linalg_cross"],
     ["linalg_solve_triangular", "linalg_matrix_exp", "linalg_cholesky_ex", "cholesky", "linalg_inv_ex"],
+    ["linalg_lu_factor_ex", "linalg_lu", "lu_unpack", "linalg_lu_solve", "_linalg_det", "_linalg_slogdet"],
     ["linalg_pinv"],
     ["_linalg_solve_ex", "_linalg_eigh", "_linalg_svd", "linalg_qr", "_fft_c2c", "_fft_r2c", "_fft_c2r"],
 )

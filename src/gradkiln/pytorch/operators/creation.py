@@ -74,11 +74,11 @@ def _arange(*bounds: Any, dtype: DType | None, real: Real) -> Tensor:
     return wrap(iota(plain(count))) * step + start
 
 
-@rule("bartlett_window", "blackman_window", "hamming_window", "kaiser_window")
-def _window(length: Any, *options: Any, dtype: DType | None, real: Real) -> Tensor:
+@rule("bartlett_window", "blackman_window", "hamming_window", "kaiser_window", "fft_fftfreq", "fft_rfftfreq")
+def _table(length: Any, *options: Any, dtype: DType | None, real: Real) -> Tensor:
     """No tensor goes into it, so PyTorch's own values are a constant."""
     if has_dims((length,)):
-        raise UndecidableError("it makes a window of that length")
+        raise UndecidableError("it makes a window or frequencies of that length")
     return wrap(constant(array_of(real.results).copy()))
 
 

@@ -21,7 +21,7 @@ from gradkiln.transforms.control_flow import while_loop
 _OF_FLOATS = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh", "tan", "tanh"),
     *("exp", "expm1", "log", "log10", "log1p", "log2", "logaddexp", "erf", "lgamma"),
-    *("copysign", "deg2rad", "hypot", "rad2deg", "reciprocal", "sqrt"),
+    *("copysign", "deg2rad", "hypot", "nextafter", "rad2deg", "reciprocal", "sqrt"),
 )
 _OF_ANY_TYPE = {
     **{name: getattr(gk, name) for name in ("abs", "isinf", "isnan", "isneginf", "isposinf", "signbit")},
@@ -127,17 +127,10 @@ rule("fmin")(lambda x, y: _extreme(gk.fmin, operator.and_, x, y))
 
 
 @rule("sign", "sgn")
-def _sign(x: Tensor) -> Tensor:
+def sign_of(x: Tensor) -> Tensor:
     if is_complex(x.dtype):
         return wrap(direction(read(x)))
     return x if is_bool(x.dtype) else typed(x > 0, x.dtype) - typed(x < 0, x.dtype)
-
-
-@rule("nextafter")
-def _next_after(x: Any, y: Any, *, real: Real) -> Tensor:
-    if real.results.dtype in HALVES:
-        raise NotImplementedError(f"jit: nextafter cannot be compiled in {real.results.dtype}; use float32")
-    return gk.nextafter(*common(x, y, floats=True))
 
 
 def _extreme(function: Any, of_bools: Any, x: Any, y: Any) -> Tensor:

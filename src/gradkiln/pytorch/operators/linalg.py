@@ -13,7 +13,9 @@ from gradkiln.functions.linalg import decompositions, factored, systems
 from gradkiln.functions.linalg.operands import inexact_matrices
 from gradkiln.primitives.complexes.real_forms import real_form
 from gradkiln.primitives.linalg.pivoted import order_of
+from gradkiln.pytorch.operators import complex_lu
 from gradkiln.pytorch.operators.creation import filled
+from gradkiln.pytorch.operators.elementwise import sign_of
 from gradkiln.pytorch.operators.factors import factored_by_pytorch
 from gradkiln.pytorch.operators.table import Count, Real, common, in_range, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -84,7 +86,7 @@ def _lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> 
     if plain(rows) != plain(columns):  # Zeros that make it square are never chosen as pivots.
         size = max(rows, columns)
         a = gk.pad(a, [*[(0, 0)] * (a.ndim - 2), (0, size - rows), (0, size - columns)])
-    lu, pivots = factored.lu_factor(a)
+    lu, pivots = (complex_lu if is_complex(a.dtype) else factored).lu_factor(a)
     lu = lu[..., :rows, :columns]
     is_zero = _diagonal(lu) == 0
     before = gk.sum(gk.cumsum(typed(is_zero, int64), axis=-1) == 0, axis=-1)
@@ -110,6 +112,9 @@ rule("linalg_lu")(lambda a, *, pivot: _lu_unpack(*_lu_factor(a)[:2]))
 
 @rule("linalg_lu_solve")
 def _lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
+    if is_complex(lu.dtype):
+        x = complex_lu.lu_solve(lu, pivots - 1, b if left else gk.conj(b.mT), adjoint=adjoint == left)
+        return x if left else gk.conj(x.mT)
     x = factored.lu_solve((lu, pivots - 1), b if left else b.mT, trans=int(adjoint == left))
     return x if left else x.mT
 
@@ -128,7 +133,8 @@ def _solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
     if is_complex(a.dtype):
         column = b[..., None] if _are_vectors(a, b) else b
         x = systems.solve(a, column) if left else systems.solve(a.mT, column.mT).mT
-        return x[..., 0] if _are_vectors(a, b) else x, None, None, _failures_of_complex(a, check_errors)
+        # Only a derivative reads the factors, which are slower to find than the solution.
+        return x[..., 0] if _are_vectors(a, b) else x, *_lu_factor(a)[:2], _failures_of_complex(a, check_errors)
     lu, pivots, info = _lu_factor(a, check_errors=check_errors)
     x = _lu_solve(lu, pivots, b[..., None])[..., 0] if _are_vectors(a, b) else _lu_solve(lu, pivots, b, left=left)
     return x, lu, pivots, info
@@ -143,8 +149,8 @@ def _inverse(a: Tensor, *, check_errors: bool) -> Any:
 
 
 def _for_a_determinant(a: Tensor, real: Real) -> tuple[Tensor, Tensor, Tensor]:
-    """The permutation's sign, and the factors. Of a contiguous matrix PyTorch's derivative expects the transpose's."""
-    lu, pivots, _ = _lu_factor(a.mT if real.arguments["A"].is_contiguous() else a)
+    """The permutation's sign, and the factors. PyTorch's derivative expects the transpose's, if real and contiguous."""
+    lu, pivots, _ = _lu_factor(a.mT if real.arguments["A"].is_contiguous() and not is_complex(a.dtype) else a)
     exchanges = gk.sum(pivots != gk.arange(a.shape[-1]) + 1, axis=-1)
     return typed(1 - exchanges % 2 * 2, a.dtype), lu, pivots
 
@@ -158,8 +164,7 @@ def _determinant(a: Tensor, *, real: Real) -> Any:
 @rule("_linalg_slogdet")
 def _log_determinant(a: Tensor, *, real: Real) -> Any:
     sign, lu, pivots = _for_a_determinant(a, real)
-    signs = typed(_diagonal(lu) > 0, a.dtype) - typed(_diagonal(lu) < 0, a.dtype)
-    return sign * gk.prod(signs, axis=-1), gk.sum(gk.log(gk.abs(_diagonal(lu))), axis=-1), lu, pivots
+    return sign * gk.prod(sign_of(_diagonal(lu)), axis=-1), gk.sum(gk.log(gk.abs(_diagonal(lu))), axis=-1), lu, pivots
 
 
 @rule("linalg_solve_triangular")
