@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from export_support import run_self_test
+from export_support import run_main, run_self_test
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
@@ -82,6 +82,23 @@ def test_a_network_and_its_report(trained):
     assert re.search(r"head Linear +1,280 +0\.\d\d% +\d\.\d\d%", str(quantized.report))
 
 
+def test_a_slope_for_each_channel_stays_in_bytes():
+    gk.random.seed(0)
+    model, x = nn.Sequential(nn.Conv2d(4, 6, 3), nn.PReLU(6), nn.Conv2d(6, 5, 3)).eval(), BATCHES[0]
+    model[1].load_state_dict({"weight": np.linspace(-1, 1.5, 6, dtype=np.float32)})
+    assert error(gk.quantize(model, BATCHES)(x), model(x)) < 0.03
+    assert not floats_in(gk.quantize(model, BATCHES, int8_io=True), x.astype(np.int8))
+
+
+@pytest.mark.parametrize("layout", [(2, 2), (3, 2, 1, 1), (4, 3, 2), (3, 1)])
+def test_a_transposed_convolution_stays_in_bytes(layout):
+    gk.random.seed(0)
+    model, x = nn.Sequential(nn.ConvTranspose2d(4, 6, *layout), nn.ReLU()).eval(), BATCHES[0]
+    for weights_only in (False, True):
+        assert error(gk.quantize(model, BATCHES, weights_only=weights_only)(x), model(x)) < 0.02
+    assert not floats_in(gk.quantize(model, BATCHES, int8_io=True), x.astype(np.int8))
+
+
 def test_with_int8_at_both_ends_no_floats_are_left(trained, tmp_path):
     quantized, x = gk.quantize(trained, BATCHES, int8_io=True), BATCHES[0][:1]
     (scale, zero), (unit, level) = quantized.quantization["x"], quantized.quantization["output"]
@@ -90,6 +107,13 @@ def test_with_int8_at_both_ends_no_floats_are_left(trained, tmp_path):
     assert error((found.astype("float32") - level) * unit, trained(x)) < 0.05 and not floats_in(quantized, levels)
     export = gk.export_c(quantized, levels, path=tmp_path, target="scalar", self_test=True)
     run_self_test(export)
+    given = {
+        "INPUT_SCALE": f"{scale!r}f",
+        "INPUT_ZERO_POINT": zero,
+        "OUTPUT_SCALE": f"{unit!r}f",
+        "OUTPUT_ZERO_POINT": level,
+    }
+    run_main(tmp_path, "".join(f"assert(MODEL_RUN_{name} == {value});" for name, value in given.items()), "model")
     assert {*NAMES} <= {own.name for own in export.layers} and "/* block.2 Conv2d */" in (
         tmp_path / "model.c"
     ).read_text()

@@ -80,6 +80,7 @@ def test_calls_follow_each_other(build, dtype, tmp_path):
     assert len(np.unique(expected)) > 20 and not np.allclose(theirs(inputs[0])[0], expected[0])
     assert main(["export", str(path), "-o", str(tmp_path), "--target", "scalar"]) == 0
     exported = Loaded(tmp_path)
+    assert exported.header.count("_ZERO_POINT (") == len(model.quantization)
     tolerances = (2e-5, 2e-5) if dtype == "float32" else (0, 0)
     for run in (model, gk.jit(model), lambda x: exported.call("run", x, shape=expected[0].shape, dtype=dtype)):
         with gk.no_grad():

@@ -150,7 +150,7 @@ def _open_model(kind: str, path: Path, wanted: Sequence[str], widen: bool) -> tu
     if not widen and not any(is_half(tensor.dtype) for tensor in model.state_dict().values()):
         raise ValueError("export: got --keep-half, but the file has no float16 or bfloat16 weights; leave it out")
     for name, (scale, zero) in getattr(model, "quantization", {}).items():
-        print(f"A byte q of {name!r} stands for (q - {zero}) * {scale:.9g}")
+        print(f"A byte q of {name!r} stands for (q {'-+'[zero < 0]} {abs(zero)}) * {scale:.9g}")
     available = [port.name for port in model.outputs]
     names = _chosen(available, wanted)
 
@@ -158,6 +158,7 @@ def _open_model(kind: str, path: Path, wanted: Sequence[str], widen: bool) -> tu
         results = dict(zip(available, tree.flatten(model(*inputs))[0]))
         return OrderedDict((name, results[name]) for name in names)
 
+    by_name.quantization = getattr(model, "quantization", None)  # type: ignore[attr-defined]
     return by_name, model.inputs
 
 
@@ -221,4 +222,9 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"export: {name!r} is fixed or is state, so its size cannot vary; use --size for it")
     options = {name: getattr(arguments, name) for name in ("name", "weights", "self_test", "target")}
     options |= {"dynamic_axes": axes, "max_sizes": most}
-    print(export_c(lambda *named: function(*named[0].values()), examples, path=arguments.folder, **options))
+
+    def exported(*named: Any) -> Any:
+        return function(*named[0].values())
+
+    exported.quantization = getattr(model, "quantization", None)  # type: ignore[attr-defined]
+    print(export_c(exported, examples, path=arguments.folder, **options))

@@ -56,6 +56,7 @@ class Variable:
     is_setting: bool = False  # A learning rate or a random key.
     earlier_dtype: np.dtype | None = None  # Of a number in the state: its type in release 0.1.0, if that was another.
     varying: Shape = ()  # Of an argument or a result with run-time sizes: its shape in terms of those.
+    quantization: tuple[float, int] | None = None  # Of an argument or a result in bytes: their scale and zero point.
 
 
 @dataclass(eq=False)
@@ -365,12 +366,24 @@ def _results(function: str, trace: Trace) -> Iterator[tuple[Variable, Node]]:
         yield Variable(name, "output", example, varying=_varying(node)), node
 
 
+def _note_quantization(model: Any, function: Function) -> None:
+    """A loaded or quantised model has it under its own names for its inputs, which C may not share."""
+    if isinstance(grids := getattr(model, "quantization", None), dict):
+        inputs = [own for own in function.parameters if own.kind == "input"]
+        names = {own: port.name for own, port in zip(inputs, getattr(model, "inputs", ()))}
+        for variable in function.parameters:
+            if variable.value.itemsize == 1:
+                variable.quantization = grids.get(names.get(variable, variable.name))
+
+
 def capture(calls: Mapping[str, Call], separate_weights: bool) -> tuple[list[Function], list[Variable]]:
     """The functions, and the state that they share: whatever one of them writes. Nothing in Python is changed."""
     found = _Capture(calls, separate_weights)
     for call, trace in zip(calls.values(), found.traces):
         check_mode("export_c", trace, functools.partial(_trace, *call), found.traces)
     functions = [found.function(*entry) for entry in zip(calls, found.traces, found.writes)]
+    for call, function in zip(calls.values(), functions):
+        _note_quantization(call.function, function)
     used = {variable for function in functions for variable in function.inputs}
     state = [variable for variable in found.state.values() if variable in used]
     taken: set[str] = {"__metadata__"}

@@ -132,7 +132,7 @@ def _function(library: Library, entry: Entry, macros: set[str]) -> list[str]:
     function = entry.function
     rows, sizes = [], []
 
-    def define(name: str, value: int) -> None:
+    def define(name: str, value: int | str) -> None:
         macro = f"{entry.symbol}_{name}".upper()
         while macro in macros:  # As for the argument b_c of a, and the argument c of a_b.
             macro += "_"
@@ -151,6 +151,10 @@ def _function(library: Library, entry: Entry, macros: set[str]) -> list[str]:
             define(f"max_{name}", most)
         elif variable.value.ndim:
             define(f"{name}_max_count" if variable.varying else f"{name}_count", entry.largest_count(variable))
+        if variable.quantization is not None:
+            notes.append("q stands for (q - ZERO_POINT) * SCALE")
+            define(f"{name}_scale", f"{variable.quantization[0]:.8e}f")
+            define(f"{name}_zero_point", f"({variable.quantization[1]})")
         kind = describe_varying(entry, variable) if variable.varying else describe(variable.value)
         rows.append([name, _ROLES[variable.kind], kind, "; ".join(notes)])
     fixed = [f"Fixed at export: {', '.join(function.fixed)}."] if function.fixed else []

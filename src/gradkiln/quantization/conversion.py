@@ -231,7 +231,8 @@ class _Builder:
     def _layer(self, name: str, layer: Layer) -> tuple[Node | Quantized, Filters, float]:
         if not self.conversion.rounds_values:
             filters, error = _rounded_rows(name, layer.weights)
-            y = mixed(layer.arranged(self.real(layer.source)), filters, layer.slides, layer.groups)
+            real = layer.arranged(self.real(layer.source))
+            y = layer.slid(lambda own, slides: mixed(real, own, slides, layer.groups), filters)
         else:
             x = self.quantized(layer.source)
             x = x._replace(node=layer.arranged(x.node))
@@ -240,9 +241,11 @@ class _Builder:
             units = x.grid.scale * filters.scales.astype(float64)
             if layer.end in self.conversion.held:
                 bias, grid = np.rint(layer.bias / units).astype(int32), self.grids[layer.end]
-                result = convolved(x, filters, bias, layer.slides, layer.groups, grid, ROUNDING, layer.bounds)
-                return result._replace(node=layer.restored(result.node)), filters, error
-            sums = integer_sums(x.node, scalar(x.grid.zero, int8), filters, layer.slides, layer.groups)
+                settings = layer.groups, grid, ROUNDING, layer.bounds
+                levels = layer.slid(lambda own, slides: convolved(x, own, bias, slides, *settings).node, filters)
+                return Quantized(layer.restored(levels), grid), filters, error
+            zero = scalar(x.grid.zero, int8)
+            sums = layer.slid(lambda own, slides: integer_sums(x.node, zero, own, slides, layer.groups), filters)
             y = cast(sums, float32) * constant(units.astype(float32))
         y = y + constant(layer.bias.astype(float32)) if layer.bias.any() else y
         for bound, hold in zip(layer.bounds, (maximum, minimum)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,12 @@ from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import float32
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
+from gradkiln.formats.transposed import by_phases, has_phases
 from gradkiln.primitives.arrays.contraction import label_roles
 from gradkiln.primitives.arrays.movement import transpose
 from gradkiln.primitives.arrays.windows import Window, named
 from gradkiln.primitives.quantized.grids import Bounds
+from gradkiln.primitives.quantized.layers import Filters
 from gradkiln.primitives.quantized.sliding import Slide
 from gradkiln.quantization.chains import Affine, Chains, constant_beside, made_by, number_in
 
@@ -73,6 +75,12 @@ class Layer(NamedTuple):
     result_order: list[int]  # From the routine's result, with the filters' axes apart, to that of the product.
     moves: list[Node]  # The reshapes and transposes from there to the end.
     end: Node
+    is_transposed: bool = False  # The `product` is then the cropped result.
+
+    def slid(self, convolve: Callable[[Filters, list[Slide]], Node], filters: Filters) -> Node:
+        if not self.is_transposed:
+            return convolve(filters, self.slides)
+        return by_phases(convolve, filters, self.source.shape[2:], self.slides, self.product.shape[2:])
 
     def arranged(self, x: Node) -> Node:
         x, lead = transpose(x, self.order), len(self.order) - self.channel_axes
@@ -126,10 +134,35 @@ def _folded(chains: Chains, x: Node, run: list[int] | None) -> tuple[Node, Affin
     return x, affine, moves
 
 
+def _transposed(product: Node, chains: Chains) -> Layer | None:
+    """A product whose patches are overlapped and then cropped, with the channels first and in one group."""
+    (x, kernel), (own, theirs, result), y = product.inputs, product.params["labels"], chains.following(product)
+    if y is None or not made_by(y, "overlap_add") or kernel.value is None or x.ndim != kernel.ndim or x.ndim < 3:
+        return None
+    windows, starts = named(y.params["windows"]), [0] * y.ndim
+    is_plain = own[1] == theirs[0] and tuple(result) == (own[0], theirs[1], *own[2:], *theirs[2:])
+    if not is_plain or [window.axis for window in windows] != list(range(2, x.ndim)):
+        return None
+    crop = chains.following(y)
+    if crop is not None and made_by(crop, "slice") and crop.shape[:2] == y.shape[:2]:
+        if all(step == 1 for _, step in crop.params["place"]):
+            y, starts = crop, [start for start, _ in crop.params["place"]]
+    slides = [Slide(*window[1:], starts[window.axis]) for window in windows]
+    if not has_phases(x.shape[2:], slides):
+        return None
+    end, affine, moves = _folded(chains, y, [1])
+    end, bounds = chains.clamp(end)
+    weights = (np.moveaxis(kernel.value, 0, -1).T * np.float32(affine.factor)).T
+    bias, order = np.broadcast_to(affine.offset, len(weights)), [0, *range(2, x.ndim), 1]
+    return Layer(y, x, order, 1, slides, 1, weights, bias, bounds, np.argsort(order).tolist(), moves, end, True)
+
+
 def layer_of(product: Node, chains: Chains) -> Layer | None:
     sides = [side for side in (0, 1) if product.inputs[side].value is not None]
     if product.dtype != float32 or not sides or product.inputs[sides[0]].value.size < _FEWEST_WEIGHTS:
         return None
+    if transposed := _transposed(product, chains):
+        return transposed
     (side,), labels = sides, product.params["labels"]
     source, array, own, theirs = product.inputs[1 - side], product.inputs[side].value, labels[1 - side], labels[side]
     grouping, rows, filters, summed = label_roles((own, theirs, labels[2]))

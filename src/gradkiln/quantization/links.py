@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln.core.basics import cast, full
+from gradkiln.core.basics import cast, full, where
 from gradkiln.core.body import cut, reapply
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import float32, highest, int32, int64
@@ -124,6 +124,24 @@ def _scaled(node: Node, x: Node, chains: Chains) -> Link | None:
     return Link([x], end, on_bytes)
 
 
+def _leak(node: Node, x: Node, chains: Chains) -> Link | None:
+    """PReLU, with a slope for each channel: where(0 < x, x, x * slopes)."""
+    if (end := chains.following(node)) is None or not made_by(end, "where"):
+        return None
+    test, kept, leaked = end.inputs
+    is_positive = made_by(test, "less", "less_equal") and number_in(test.inputs[0]) == 0 and test.inputs[1] is x
+    if not (is_positive and kept is x and made_by(leaked, "multiply") and any(own is x for own in leaked.inputs)):
+        return None
+    if end.type != x.type or (slopes := constant_beside(leaked, x)) is None or not np.isfinite(slopes).all():
+        return None
+
+    def on_bytes(grid: Grid, x: Quantized) -> Quantized:
+        below = grids.rounded(x.steps(), fixed_point(slopes * x.grid.scale / grid.scale), grid, ROUNDING).node
+        return Quantized(where(x.node >= x.grid.zero, grids.regridded(x, grid, ROUNDING).node, below), grid)
+
+    return Link([x], end, on_bytes)
+
+
 def _curve(x: Node, steps: list[Node]) -> Link:
     if (bounds := bounds_of(x, steps)) is not None and bounds[0] <= 0 <= bounds[1]:
         return Link([x], steps[-1], lambda grid, x: grids.regridded(x, grid, ROUNDING, bounds), keeps_grid=True)
@@ -138,7 +156,9 @@ def link_from(node: Node, chains: Chains) -> Link | None:
         return None
     if node.primitive.code is not None and len(varying) == 1:
         steps = next((steps for steps in chains.curves(varying[0]) if node in steps), None)
-        return _scaled(node, varying[0], chains) if steps is None else _curve(varying[0], steps)
+        if steps is not None:
+            return _curve(varying[0], steps)
+        return _leak(node, varying[0], chains) or _scaled(node, varying[0], chains)
     if made_by(node, "add", "subtract", "multiply"):
         return _pair(node, chains)
     if made_by(node, *_MOVES):
