@@ -97,3 +97,31 @@ def test_the_derivative_of_a_solution_by_a_half_size_weight():
         return solve_ivp(lambda t, y: gk.where(y > 0, rate * y, 0), (0, 1), np.float32(1), rtol=1e-5).y[-1]
 
     np.testing.assert_allclose(gk.grad(end)(gk.tensor(0.5, "float16")).item(), np.exp(0.5), rtol=1e-3)
+
+
+def slope_of_integral(function, start, direction):
+    def integral(start):
+        return solve_ivp(lambda t, y: function(start + direction * t), (0, 2), 0j).y[-1]
+
+    return gk.grad(integral, holomorphic=True)(start)
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "direction"),
+    [
+        (gk.sqrt, -3 - 0.7j, 1j),
+        *[
+            pytest.param(function, -3 - 0.7j, 1j, marks=pytest.mark.slow)
+            for function in (gk.log, gk.log1p, gk.log2, gk.log10, gk.rsqrt, gk.asin, gk.acos, gk.acosh, gk.atanh)
+        ],
+        pytest.param(lambda z: z**0.3, -3 - 0.7j, 1j, marks=pytest.mark.slow),
+        *[pytest.param(function, 3j - 0.7, 1, marks=pytest.mark.slow) for function in (gk.atan, gk.asinh)],
+    ],
+)
+def test_a_derivative_across_a_branch_cut_raises(function, start, direction):
+    with pytest.raises(RuntimeError, match="the function jumps"):
+        slope_of_integral(function, start, direction)
+
+
+def test_the_rest_of_that_axis_can_be_crossed():
+    np.testing.assert_allclose(slope_of_integral(gk.log, 3 - 0.7j, 1j), np.log((3 + 1.3j) / (3 - 0.7j)) / 1j, rtol=1e-5)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradkiln.core.body import Body, reapply, rewrite, trace_body
-from gradkiln.core.dtypes import int64, is_differentiable
+from gradkiln.core.dtypes import int64, is_complex, is_differentiable
 from gradkiln.core.node import STOP_GRADIENT, Node, apply_many
 from gradkiln.functions import namespace as gk
 from gradkiln.primitives.control.branches import SWITCH
@@ -27,6 +27,11 @@ _CUTS = {
     "remainder": gk.floor_divide,
     "copysign": lambda size, sign: gk.signbit(sign),
     "atan2": lambda y, x: gk.signbit(y) & (x < 0),
+}
+# For complex numbers these jump across part of an axis, where this part of the first operand changes its sign.
+_BRANCH_CUTS = {
+    **dict.fromkeys(("sqrt", "pow", "log", "log1p", "log2", "log10", "asin", "acos", "acosh", "atanh"), gk.imag),
+    **dict.fromkeys(("atan", "asinh"), gk.real),
 }
 # These choose signs or an order, or run code that is not seen here.
 _OPAQUE = {"diagonalize", "eigh", "lu", "lu_factors", "pure_callback", "qr", "svd"}
@@ -95,6 +100,8 @@ class _Hasher:
         self.is_opaque |= moves and (name in _OPAQUE or name.startswith(_USER_DEFINED))
         if name in _CUTS:
             outcome = _CUTS[name](*map(wrap, operands))
+        elif name in _BRANCH_CUTS and is_complex(node.dtype):
+            outcome = gk.signbit(_BRANCH_CUTS[name](wrap(operands[0])))
         elif not own:  # A comparison, a rounding or a choice of positions.
             outcome = wrap(result)
         else:
