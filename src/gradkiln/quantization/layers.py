@@ -144,9 +144,9 @@ def _transposed(product: Node, chains: Chains) -> Layer | None:
     if not is_plain or [window.axis for window in windows] != list(range(2, x.ndim)):
         return None
     crop = chains.following(y)
-    if crop is not None and made_by(crop, "slice") and crop.shape[:2] == y.shape[:2]:
-        if all(step == 1 for _, step in crop.params["place"]):
-            y, starts = crop, [start for start, _ in crop.params["place"]]
+    place = crop.params["place"] if crop is not None and made_by(crop, "slice") else ()
+    if crop is not None and {step for _, step in place} == {1} and crop.shape[:2] == y.shape[:2]:
+        y, starts = crop, [start for start, _ in place]
     slides = [Slide(*window[1:], starts[window.axis]) for window in windows]
     if not has_phases(x.shape[2:], slides):
         return None
