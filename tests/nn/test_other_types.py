@@ -20,6 +20,14 @@ def test_recurrent_layers_compute_in_float32(make, dtype):
     np.testing.assert_array_equal(layer(x)[0].detach(), copy.deepcopy(layer).float()(x)[0].detach())
 
 
+def test_a_recurrent_weights_gradient_is_summed_in_float32():
+    layer = nn.RNN(1, 2).bfloat16()
+    reference = copy.deepcopy(layer).float()
+    for own in (layer, reference):
+        own(gk.ones((1000, 1, 1)))[0].sum().backward()
+    np.testing.assert_allclose(layer.weight_hh_l0.grad.float(), reference.weight_hh_l0.grad, rtol=2**-8)
+
+
 def test_half_size_weights_can_be_drawn_again():
     layer = nn.Linear(100, 4).half()
     layer.reset_parameters()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradkiln.core.basics import zeros
+from gradkiln.core.dtypes import is_half
 from gradkiln.core.node import Node
 from gradkiln.core.shapes import Shape
 from gradkiln.nn import init
@@ -17,7 +18,7 @@ from gradkiln.primitives.arrays.movement import concatenate, slice_axis
 from gradkiln.primitives.elementwise.arithmetic import relu
 from gradkiln.primitives.elementwise.transcendental import sigmoid, tanh
 from gradkiln.tensors.operands import node_of
-from gradkiln.tensors.tensor import Tensor, wrap
+from gradkiln.tensors.tensor import Tensor, read, wrap
 
 _NONLINEARITIES = {"tanh": tanh, "relu": relu}
 
@@ -60,7 +61,9 @@ class Gated(Layer):
             setattr(self, name + suffix, None if shape is None else self._parameter(shape, device, dtype))
 
     def _weights(self, suffix: str) -> Weights:
-        return Weights(*[getattr(self, name + suffix) for name in Weights._fields])
+        """Half-size floats are widened here, so that their gradients are summed over the steps in float32."""
+        weights = [getattr(self, name + suffix) for name in Weights._fields]
+        return Weights(*[own.float() if own is not None and is_half(own.dtype) else own for own in weights])
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
@@ -88,8 +91,7 @@ class Gated(Layer):
         """What the input contributes to the gates."""
         bias = None
         if weights.bias_ih is not None and weights.bias_hh is not None:
-            first, second = (node_of(type(self).__name__, own) for own in (weights.bias_ih, weights.bias_hh))
-            bias = wrap(first + self._joining_bias(second))
+            bias = wrap(read(weights.bias_ih) + self._joining_bias(read(weights.bias_hh)))
         return project(type(self).__name__, x, weights.weight_ih, bias)
 
     def _feedback(self, hidden: Node, weights: Weights) -> Node:
@@ -120,7 +122,7 @@ class GRUStep(Gated):
         reset, update, candidate = _split(drive, 3)
         fed_reset, fed_update, fed_candidate = _split(self._feedback(hidden, weights), 3)
         if weights.bias_hh is not None:
-            fed_candidate = fed_candidate + _split(node_of(type(self).__name__, weights.bias_hh), 3)[2]
+            fed_candidate = fed_candidate + _split(read(weights.bias_hh), 3)[2]
         candidate = tanh(candidate + sigmoid(reset + fed_reset) * fed_candidate)
         return [candidate + sigmoid(update + fed_update) * (hidden - candidate)]
 
