@@ -44,8 +44,11 @@ def check_random(case, inputs, results, expected):
         assert set(results[0].tolist()) <= {0, 1}
 
 
-def check(case, run, slack):
-    """Whether the stored numbers were reproduced, or else what was checked in their place."""
+def check(case, run, slack, places):
+    """Whether the stored numbers were reproduced, or else what was checked in their place.
+
+    Each number of a Fourier transform may be off by so many last `places` of the largest. The stored zeros are exact.
+    """
     outcome = "passed"
     for inputs, expected in case.data_sets:
         inputs, expected = arrays(inputs), arrays(expected)
@@ -66,16 +69,18 @@ def check(case, run, slack):
                 result, stored, relative = result.astype(np.float32), stored.astype(np.float32), max(relative, 2**-6)
             if re.match(IN_ANOTHER_PRECISION, case.name):
                 absolute, outcome = np.spacing(np.abs(stored).max()), "to the last bit"
+            if re.match("test_(dft|stft)", case.name):
+                absolute = max(absolute, places * np.spacing(np.abs(stored).max()))
             np.testing.assert_allclose(result, stored, relative, absolute, err_msg=case.name, strict=True)
     return outcome
 
 
-def outcomes(cases, prepare, slack=0):
+def outcomes(cases, prepare, slack=0, places=0):
     found = collections.defaultdict(list)
     for case in cases:
         gk.random.seed(0)
         try:
-            found[check(case, prepare(case), slack)].append(case)
+            found[check(case, prepare(case), slack, places)].append(case)
         except gk.onnx.UnsupportedError:
             found["refused"].append(case)
         except Exception as error:
@@ -97,6 +102,7 @@ def of_first_input(case):
     model = gk.onnx.load(case.model)
     ((inputs, _),) = case.data_sets
     inputs = list(map(np.asarray, arrays(inputs)))
+    inputs = [gk.tensor(own, dtype=own.dtype) if own.dtype.name == "bfloat16" else own for own in inputs]
 
     def function(*first):
         result = model.train()(*first, *inputs[1:])
@@ -117,15 +123,15 @@ def traceable(cases):
 def compile_together(cases):
     """Each case's results, or its refusal, from one compiled call."""
     functions, inputs = zip(*map(of_first_input, cases))
-    refusals = {}
+    names, refusals = [case.name for case in cases], {}
 
     def run_all(inputs):
         results = {}
-        for case, function, first in zip(cases, functions, inputs):
+        for name, function, first in zip(names, functions, inputs):
             try:
-                results[case.name] = function(*first)
+                results[name] = function(*first)
             except gk.onnx.UnsupportedError as error:
-                refusals[case.name] = error
+                refusals[name] = error
         return results
 
     with gk.no_grad():
@@ -143,7 +149,7 @@ def test_compiled_cases(cases):
             raise results[case.name]
         return lambda inputs: results[case.name]
 
-    assert len(outcomes(cases, prepare)["passed"]) >= 1000
+    assert len(outcomes(cases, prepare, places=1)["passed"]) >= 1000
 
 
 @pytest.mark.slow
@@ -158,7 +164,9 @@ def test_cases_saved_again(cases, tmp_path):
         )
 
     # ONNX Runtime's own float32 Tanh is an ulp off near -1, which GELU's 1 + tanh magnifies.
-    assert len(outcomes(traceable(cases), prepare, slack=1e-6)["passed"]) >= 1000
+    # Its Python interface takes and gives no bfloat16.
+    cases = [case for case in traceable(cases) if not re.search("bf16|bfloat16", case.name.lower())]
+    assert len(outcomes(cases, prepare, slack=1e-6, places=8)["passed"]) >= 1000
 
 
 def follows_sizes(case):

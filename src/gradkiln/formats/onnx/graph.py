@@ -14,6 +14,7 @@ import onnx
 from onnx import helper
 
 from gradkiln.core.context import context
+from gradkiln.core.dtypes import float32, is_half
 from gradkiln.core.node import Node, constant
 from gradkiln.formats.onnx import operators as _operators  # noqa: F401
 from gradkiln.formats.onnx.operators.table import EXPANDED, NEWEST_OPSET, OPERATORS
@@ -74,6 +75,10 @@ class Step:
             plain = [entry for entry in proto.attribute if entry.name not in self.graphs]
             self.attributes = {entry.name: attribute_value(entry, reader.folder) for entry in plain}
             self._check(proto)
+
+    @property
+    def is_half_constant(self) -> bool:
+        return self.kind == "Constant" and "value" in self.attributes and is_half(self.attributes["value"].dtype)
 
     def _check(self, proto: onnx.NodeProto) -> None:
         if self.kind not in OPERATORS and self._proto is None:
@@ -164,6 +169,7 @@ class Step:
             graph = Graph(helper.make_graph(function.node, self.kind, [], []), reader, wanted)
             reader.finish()
             graph.inputs = list(function.input)
+            graph.widen_constants()
             for part in [*graph.steps, *graph.plan]:
                 part.layer_name = self.layer_name
             graph.outputs = [formal if actual else "" for formal, actual in zip(function.output, self.outputs)]
@@ -248,6 +254,15 @@ class Graph:
         steps = [step for step in self.steps if not any(name in without for name in step.outputs)]
         self.plan = grouped(steps, self.outputs)
         self._last_reader = {name: step for step in self.plan for name in step.reads}
+
+    def widen_constants(self) -> None:
+        """Those of half floats: once, rather than at each use."""
+        self.constants |= {name: own.astype(float32) for name, own in self.constants.items() if is_half(own.dtype)}
+        for step in self.steps:
+            if step.is_half_constant:
+                step.attributes["value"] = step.attributes["value"].astype(float32)
+            for graph in step.graphs.values():
+                graph.widen_constants()
 
     def all_steps(self) -> Iterator[Step]:
         """Those of inner graphs too, each before the step that holds it."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gradkiln.core.dtypes import DType, float32, is_half
+from gradkiln.core.dtypes import DType, is_half
 from gradkiln.formats.onnx.graph import Graph, Step
 from gradkiln.formats.onnx.values import code_of, stored_dtype_of
 
@@ -64,10 +64,6 @@ def _graphs(graph: Graph) -> Iterator[Graph]:
         yield from step.graphs.values()
 
 
-def _has_half_value(step: Step) -> bool:
-    return step.kind == "Constant" and "value" in step.attributes and is_half(step.attributes["value"].dtype)
-
-
 def take_half_constants(graph: Graph, kept: set[str]) -> dict[str, np.ndarray]:
     """Remove the arrays of half floats from Constant nodes and all graphs, apart from `kept`, to be fed by name."""
     graphs, taken = list(_graphs(graph)), {}
@@ -75,7 +71,7 @@ def take_half_constants(graph: Graph, kept: set[str]) -> dict[str, np.ndarray]:
     counts.update(name for step in graph.all_steps() for name in step.outputs)
     for own in graphs:
         arrays = own.constants | {
-            step.outputs[0]: step.attributes["value"] for step in filter(_has_half_value, own.steps)
+            step.outputs[0]: step.attributes["value"] for step in own.steps if step.is_half_constant
         }
         for name, array in arrays.items():
             if is_half(array.dtype) and array.size > 1 and name not in kept and counts[name] == 1:
@@ -83,11 +79,3 @@ def take_half_constants(graph: Graph, kept: set[str]) -> dict[str, np.ndarray]:
                 own.constants.pop(name, None)
         own.arrange(without=taken.keys())
     return taken
-
-
-def widen_constants(graph: Graph) -> None:
-    """Once, rather than at each use."""
-    for own in _graphs(graph):
-        own.constants |= {name: array.astype(float32) for name, array in own.constants.items() if is_half(array.dtype)}
-        for step in filter(_has_half_value, own.steps):
-            step.attributes["value"] = step.attributes["value"].astype(float32)

@@ -17,7 +17,7 @@ from gradkiln.core.dtypes import DType, float32, is_float, is_half
 from gradkiln.core.node import Node, constant, stop_gradient
 from gradkiln.formats.onnx.file import check_text, inlined, read_model, reading
 from gradkiln.formats.onnx.graph import Graph, Reader
-from gradkiln.formats.onnx.halves import follow_halves, take_half_constants, widen_constants
+from gradkiln.formats.onnx.halves import follow_halves, take_half_constants
 from gradkiln.formats.onnx.operators.table import EXPANDED, OPERATORS
 from gradkiln.formats.onnx.quantized.definitions import DEFINITIONS
 from gradkiln.formats.onnx.quantized.groups import Group
@@ -134,7 +134,7 @@ class OnnxModule(LoadedModule):
             _untie(graph)
         with eagerly():
             self._take_weights(trainable, widen)
-        widen_constants(graph)
+        graph.widen_constants()
         for step in graph.steps:
             if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
                 for old, new in zip(step.inputs[3:], step.outputs[1:]):
