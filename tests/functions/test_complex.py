@@ -201,3 +201,8 @@ def test_exported_arguments_weights_and_state(weights, tmp_path):
     example = gk.asarray(numbers(4), "complex64")
     run_self_test(gk.export_c(run, example, path=tmp_path, weights=weights, self_test=True))
     assert "float[4][2]" in (tmp_path / "model.h").read_text()
+
+
+def test_a_numpy_scalar_has_its_own_type(staged):
+    z = gk.ones(2, gk.complex64)
+    assert staged(lambda c: c * z)(np.complex128(1j)).dtype == (np.complex128(1j) * z.numpy()).dtype

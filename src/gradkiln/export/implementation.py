@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradkiln.core.dtypes import float64
 from gradkiln.backends.c.codegen.headers import header
 from gradkiln.backends.c.codegen.syntax import braces, indent
 from gradkiln.core.body import Body
@@ -162,6 +163,11 @@ def _has_floats(body: Body) -> bool:
     )
 
 
+def _has_arrays_of_doubles(library: Library) -> bool:
+    programs = [compiled.program for entry in library.entries for compiled in entry.compiled]
+    return any(buffer.dtype == float64 and buffer.size > 1 for program in programs for buffer in program.buffers())
+
+
 def implementation_text(library: Library, title: str) -> str:
     prefix = library.prefix
     lines = [
@@ -173,6 +179,7 @@ def implementation_text(library: Library, title: str) -> str:
         "",
         handwritten("diagnostics.h", prefix),
         handwritten("arithmetic.h", prefix),
+        *[handwritten("doubles.h", prefix)] * _has_arrays_of_doubles(library),
         header("prelude"),
         *_declaration_checks(library),
     ]

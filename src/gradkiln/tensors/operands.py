@@ -91,7 +91,7 @@ _WEAK = (float, int, Scalar, Dim, complex)
 
 def is_weak(value: Any) -> bool:
     """Whether `value` is a number with no type of its own. That includes np.float64, which is a Python float."""
-    return isinstance(value, _WEAK)
+    return isinstance(value, _WEAK) and not isinstance(value, np.complex128)
 
 
 def _weak_dtype(value: Any) -> DType:

@@ -67,6 +67,8 @@ _INEXACT = re.compile(
     re.VERBOSE,
 )
 """Flags that change results. A library linked with some of them changes NumPy's as well, once it is loaded."""
+_FEWER_SHUFFLES = "-fdisable-tree-forwprop4"
+"""That pass shuffles eight doubles in orders such as 1 1 5 5 4 5 6 7, for which GCC 12 picks a wrong instruction."""
 _TRIAL = "#include <math.h>\ndouble gk_trial(double x) { return sin(x); }\n"
 
 
@@ -126,7 +128,7 @@ class Toolchain:
         flags += [f"-mprefer-vector-width={8 * self.vector_bytes}"] if "__AVX__" in macros else []
         for_scalars = [_NARROWER] * ("__AVX512F__" in macros)
         if "__clang__" not in macros:
-            flags += _GCC + _WHOLE_VECTORS * ("__AVX__" in macros)
+            flags += _GCC + _WHOLE_VECTORS * ("__AVX__" in macros) + [_FEWER_SHUFFLES] * ("__AVX512F__" in macros)
             for_scalars += [_UNTUNED] * ("__AVX__" in macros)
         self.flags, self._scalar_flags = flags + extra, flags + for_scalars + extra
 
