@@ -59,3 +59,11 @@ def test_the_extremes_of_short_rows_keep_nan_and_infinity(width):
     largest, smallest = gk.jit(lambda x: (gk.max(x, axis=1), gk.min(x, axis=1)))(x)
     np.testing.assert_array_equal(largest, x.max(1))
     np.testing.assert_array_equal(smallest, x.min(1))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "uint64"])
+def test_long_rows_of_integers_sort_stably(dtype):
+    limits, generator = np.iinfo(dtype), np.random.default_rng(0)
+    rows = generator.integers(limits.min, limits.max, (4, 300), dtype, endpoint=True)
+    rows[0, :2], rows[1], rows[2] = (limits.max, limits.min), 7, rows[2, generator.integers(9, size=300)]
+    np.testing.assert_array_equal(gk.jit(gk.argsort)(gk.asarray(rows)), np.argsort(rows, kind="stable"))

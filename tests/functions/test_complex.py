@@ -206,3 +206,9 @@ def test_exported_arguments_weights_and_state(weights, tmp_path):
 def test_a_numpy_scalar_has_its_own_type(staged):
     z = gk.ones(2, gk.complex64)
     assert staged(lambda c: c * z)(np.complex128(1j)).dtype == (np.complex128(1j) * z.numpy()).dtype
+
+
+def test_a_graph_file_takes_complex_inputs(tmp_path):
+    z = gk.asarray(numbers(5))
+    gk.save_graph(lambda x: gk.fft.fft(x), tmp_path / "graph.gk", z)
+    assert_allclose(gk.load_graph(tmp_path / "graph.gk")(z), np.fft.fft(z.numpy()))

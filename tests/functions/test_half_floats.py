@@ -119,3 +119,19 @@ def test_exported_weights_are_half_the_size(name, target, tmp_path):
 def test_nextafter_takes_no_step_that_the_type_cannot_hold():
     with pytest.raises(TypeError, match="nextafter: got float16"):
         gk.nextafter(gk.ones(1, gk.float16), 2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_gradients_from_many_uses_are_summed_in_float32(dtype, staged):
+    weight, terms = gk.ones((), dtype), gk.full(4096, 0.125)
+    looped = gk.grad(lambda weight: gk.scan(lambda total, x: (total + weight * x, None), 0.0, terms)[0])
+    unrolled = gk.grad(lambda weight: sum(weight * x for x in terms[:512]))
+    assert staged(looped)(weight).item() == 512 and unrolled(weight).item() == 64
+
+
+def test_a_numpy_array_of_bfloat16_under_jit():
+    array = np.ones(3, gk.bfloat16)
+    doubled = gk.jit(lambda: gk.asarray(array) * 2)
+    assert doubled().tolist() == doubled().tolist() == [2, 2, 2]
+    array[0] = 4
+    assert doubled().tolist() == [8, 2, 2]

@@ -20,6 +20,7 @@ from gradkiln.compiler.rewrites.push_slices import push_slices
 from gradkiln.compiler.rewrites.simplify import decompose, simplify
 from gradkiln.compiler.rewrites.split_reductions import split_reductions
 from gradkiln.compiler.rewrites.stencils import split_stencils
+from gradkiln.compiler.rewrites.winograd import use_winograd
 from gradkiln.compiler.schedule.annotations import add_polling, mark_cold_kernels
 from gradkiln.compiler.schedule.fusion import fuse
 from gradkiln.compiler.schedule.in_place import work_in_place
@@ -83,7 +84,7 @@ def _restructure(body: Body, tuning: Tuning) -> Body:
 def _shape_for_kernels(body: Body, tuning: Tuning) -> Body:
     body = _inside(inline_constants(block_triangles(body, tuning)), partial(_shape_for_kernels, tuning=tuning))
     # Stencils come last, or their slices would be pushed through all the arithmetic before them.
-    for rewrite in (push_slices, slide_directly, split_reductions, push_slices, split_stencils, simplify):
+    for rewrite in (push_slices, slide_directly, use_winograd, split_reductions, push_slices, split_stencils, simplify):
         body = rewrite(body, tuning)
     return body
 

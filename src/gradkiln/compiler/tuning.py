@@ -31,6 +31,7 @@ class Tuning:
     triangle_block: int = 64  # Order. The rows of the blocks that triangular solves and factors are cut into.
     triangle_work: int = 1 << 23  # Order. Size × size × right-hand sides from which that repays compiling the products.
     triangle_sides: int = 16  # Order. With fewer right-hand sides, a solve only reads its matrix.
+    winograd_costs: tuple[float, float] = (16, 100)  # Order. Multiply-adds to transform a number: signal, filter.
     tile_rows: int = 12
     tile_vectors: int = 4
     tile_worth: float = 0.015  # The share of a program's time that one more tile per product must save.

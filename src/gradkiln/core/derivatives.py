@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gradkiln.core import devices
 from gradkiln.core.basics import beside, broadcast_to, cast, reshape, unbroadcast, where
 from gradkiln.core.context import context, setting
-from gradkiln.core.dtypes import is_complex, is_differentiable
+from gradkiln.core.dtypes import float32, is_complex, is_differentiable, is_half
 from gradkiln.core.node import RELEASED, RESULT, Node, apply
 from gradkiln.core.primitive import PRIMITIVES
 from gradkiln.core.traversal import ordered
@@ -178,6 +178,8 @@ def _accumulate(node: Node, parts: list[Any]) -> Node | Masked:
         ((mask, value),) = masked.items()
         return Masked(value, mask)
     terms += [where(mask, value, 0) for mask, value in masked.items()]
+    if len(terms) > 2 and is_half(node.dtype):  # In their own type, small terms would soon add nothing.
+        terms = [cast(sum((cast(term, float32) for term in terms[1:]), cast(terms[0], float32)), node.dtype)]
     total = sum(terms[1:], terms[0])
     if not keeps_mask:
         return total

@@ -60,13 +60,18 @@ def as_dtype(function: str, dtype: Any) -> DType:
     return named
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    """NumPy knows it only as two bytes, and lends no buffer of it."""
+    return dtype.kind == "V" and is_half(dtype)
+
+
 def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and (dtype.kind == "f" or dtype.type.__name__ == "bfloat16")
 
 
 def is_float(dtype: DType) -> bool:
     """Whether it is a real floating-point type."""
-    return dtype.kind == "f" or (dtype.kind == "V" and is_half(dtype))
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def is_complex(dtype: DType) -> bool:

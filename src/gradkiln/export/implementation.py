@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradkiln.core.dtypes import float64
 from gradkiln.backends.c.codegen.headers import header
 from gradkiln.backends.c.codegen.syntax import braces, indent
 from gradkiln.core.body import Body
+from gradkiln.core.dtypes import float64, is_differentiable
 from gradkiln.core.memory import ALIGNMENT
 from gradkiln.core.node import bodies_of
 from gradkiln.export.capture import Variable
@@ -158,7 +158,7 @@ def _error_messages(library: Library) -> list[str]:
 
 def _has_floats(body: Body) -> bool:
     return any(
-        (node.dtype is not None and node.dtype.kind not in "biu") or any(map(_has_floats, bodies_of(node)))
+        (node.dtype is not None and is_differentiable(node.dtype)) or any(map(_has_floats, bodies_of(node)))
         for node in body.nodes
     )
 

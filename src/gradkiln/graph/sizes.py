@@ -17,7 +17,7 @@ from gradkiln.core import dim
 from gradkiln.core.body import Body, reapply
 from gradkiln.core.context import context, setting
 from gradkiln.core.dim import Dim, exposed, is_negative, plain, size_name
-from gradkiln.core.dtypes import DType, is_bool, is_float, is_integer
+from gradkiln.core.dtypes import DType, is_bool, is_differentiable, is_integer
 from gradkiln.core.node import PLACEHOLDER, Node, Params, describe_type, placeholder
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.shapes import MAXIMUM_ELEMENTS, MAXIMUM_RANK, Shape
@@ -94,8 +94,8 @@ def fit_feeds(function: str, feeds: Mapping[Node, Node]) -> tuple[dict[Node, Nod
 
 def check_kind(function: str, node: Node, given: DType, role: str = "") -> None:
     """Feeds are converted to the declared type, but never from floats to integers or from numbers to bools."""
-    is_real = is_bool(given) or is_integer(given) or is_float(given)
-    if not is_real or not (
+    is_number = is_bool(given) or is_integer(given) or is_differentiable(given)
+    if not is_number or not (
         np.can_cast(given, node.dtype, "same_kind") or (is_integer(given) and is_integer(node.dtype))
     ):
         raise TypeError(f"{function}: {role or _feed_for(node)} has type {given}, but it needs {node.dtype}")

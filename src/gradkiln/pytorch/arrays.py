@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradkiln.core.dtypes import SUPPORTED, DType, bfloat16, float16, uint16
+from gradkiln.core.dtypes import SUPPORTED, DType, bfloat16, float16, is_bfloat16, uint16
 from gradkiln.core.node import constant
 from gradkiln.core.shapes import Shape
 from gradkiln.pytorch import private
@@ -45,7 +45,7 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
 
 def from_array(array: np.ndarray) -> torch.Tensor:
     """The inverse. PyTorch does not know NumPy's bfloat16."""
-    if array.dtype.kind != "V":
+    if not is_bfloat16(array.dtype):
         return _from_numpy(array)
     return _from_numpy(array.view(uint16)).view(torch.bfloat16)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 
+from gradkiln.core.dtypes import is_bfloat16
 from gradkiln.pytorch import private
 from gradkiln.pytorch.arrays import NO_SIGNS, array_of, memory_order, signs_of, span_of
 from gradkiln.pytorch.derivative import Derivative, with_graph
@@ -193,7 +194,7 @@ class TorchLink(Link):
         arrays: dict[int, str] = {}
         for own in self.inputs:
             array = f"{found[own.path]}{'.detach()' * own.requires_grad}.numpy()"  # It refuses signs.
-            if own.signs != NO_SIGNS or writer.trace.body.inputs[own.path.slot].dtype.kind == "V":
+            if own.signs != NO_SIGNS or is_bfloat16(writer.trace.body.inputs[own.path.slot].dtype):
                 require(f"{name(signs_of)}({found[own.path]}) == {own.signs}")
                 array = f"{name(array_of)}({found[own.path]})"
             arrays |= dict.fromkeys([own.path.slot, *[twin.slot for twin in own.twins]], array if own.is_used else "")

@@ -13,6 +13,7 @@ import torch
 from gradkiln.core.basics import zeros
 from gradkiln.core.body import Body
 from gradkiln.core.dim import UndecidableError, has_dims
+from gradkiln.core.dtypes import is_bfloat16
 from gradkiln.core.node import PLACEHOLDER, Node
 from gradkiln.core.shapes import inverse_permutation
 from gradkiln.primitives.arrays.movement import transpose
@@ -81,7 +82,7 @@ class Linking:
             order = tuple(next(places) if axis in moving else axis for axis in range(node.ndim))
             index = self._indices[key] = self.outputs.add(transpose(node, order))
             self.link.converted.add(index)
-            if node.dtype.kind == "V":
+            if is_bfloat16(node.dtype):
                 self.link.convert = from_array
             if moving != sorted(moving):
                 self.link.orders[index] = inverse_permutation(order)

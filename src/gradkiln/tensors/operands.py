@@ -91,7 +91,7 @@ _WEAK = (float, int, Scalar, Dim, complex)
 
 def is_weak(value: Any) -> bool:
     """Whether `value` is a number with no type of its own. That includes np.float64, which is a Python float."""
-    return isinstance(value, _WEAK) and not isinstance(value, np.complex128)
+    return isinstance(value, _WEAK) and type(value) is not np.complex128
 
 
 def _weak_dtype(value: Any) -> DType:
@@ -229,7 +229,7 @@ def _with_weak(dtype: DType | None, own: DType) -> DType:
 
 def promoted(function: str, *values: Any, floats: bool = False, or_complex: bool = False) -> list[Node]:
     """The values as nodes of their common type, which `floats` makes a real float type, `or_complex` one."""
-    nodes: list[Any] = [None if isinstance(value, _WEAK) else node_of(function, value) for value in values]
+    nodes: list[Any] = [None if is_weak(value) else node_of(function, value) for value in values]
     dtype = None
     for node in nodes:
         if node is not None and node.dtype is not dtype:

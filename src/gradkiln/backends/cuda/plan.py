@@ -8,6 +8,7 @@ is given another array. After a failure every kernel returns at once, which leav
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +20,9 @@ from gradkiln.backends.cuda.products import SHARED_WORDS, Gemm, product_code
 from gradkiln.compiler.ir.program import Program
 from gradkiln.compiler.ir.statements import Access, Branch, Call, Kernel, Loop, LoopIndex, Product, Statement
 from gradkiln.compiler.target import Target
+from gradkiln.compiler.tuning import Tuning
 
-TARGET = Target(vector_bytes=4, is_gpu=True)
+TARGET = Target(vector_bytes=4, is_gpu=True, tuning=Tuning(winograd_costs=(math.inf, math.inf)))
 _LIGHT_POINTS = 4 * THREADS
 _LIGHT_MULTIPLY_ADDS = 64 * THREADS
 _STATEMENTS_PER_KERNEL = 48

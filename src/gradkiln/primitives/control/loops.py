@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from gradkiln.core import derivatives
-from gradkiln.core.basics import or_zeros, zeros
+from gradkiln.core.basics import cast, or_zeros, zeros
 from gradkiln.core.batching import batch_body, loop_over_batch, with_batch
 from gradkiln.core.body import Body, cut, trace_body
 from gradkiln.core.context import context, setting
-from gradkiln.core.dtypes import bool_
+from gradkiln.core.dtypes import bool_, float32, is_half
 from gradkiln.core.node import PLACEHOLDER, RESULT, Node, Type, apply_many, placeholder, result
 from gradkiln.core.primitive import Primitive
 from gradkiln.core.traversal import dependents, ordered
@@ -202,14 +202,15 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
     constant_values, _, sequences = loop.split(node.inputs)
     slice_seeded = [flag and seed is not None for flag, seed in zip(active_out, cotangents)][loop.carries :]
 
-    totals = [placeholder(*constant.type) for constant in pick(constants, active_constants)]
+    summed = pick(constants, active_constants)
+    totals = [placeholder(own.shape, float32 if is_half(own.dtype) else own.dtype) for own in summed]
     carry_seeds = [placeholder(*carry.type) for carry in pick(carries, active_carries)]
     slice_seeds = [placeholder(*output.type) for output in pick(body.outputs[loop.carries :], slice_seeded)]
     sources = pick(body.inputs, active)
     effects: list[Node] = []  # Of the derivative itself: a user's rule may print, and a debugging mode adds checks.
     with setting(effects=effects, detaching=False):
         found = derivatives.vjp(pick(body.outputs, active_carries + slice_seeded), carry_seeds + slice_seeds, sources)
-        outputs = [total if part is None else total + part for total, part in zip(totals, found)]
+        outputs = [total if part is None else total + cast(part, total.dtype) for total, part in zip(totals, found)]
         outputs += [or_zeros(part, *source.type) for part, source in zip(found[len(totals) :], sources[len(totals) :])]
 
     saved = _saved_for(outputs + effects, _savable(loop))
@@ -233,6 +234,7 @@ def _scan_vjp(node: Node, cotangents: list[Node | None], needed: list[bool]) -> 
     operands = [*constant_values, *[zeros(*total.type) for total in totals], *last, *sequences, *stacks, *seeds]
     # The compiler sinks them by itself, once it has simplified the body.
     results = backward(*operands) if node.value is None or loop.length < 2 else backward.sinking_products(operands)
+    results = [cast(own, source.dtype) for own, source in zip(results, sources)]
     return spread(results, active_constants + active_carries + active_slices)
 
 

@@ -13,7 +13,6 @@ from gradkiln.pytorch.operators import (  # noqa: F401
     losses,
     optimizers,
     ordering,
-    products,
     reductions,
     sampling,
     scattering,

@@ -13,9 +13,9 @@ from gradkiln.functions.linalg import decompositions, factored, systems
 from gradkiln.functions.linalg.operands import inexact_matrices
 from gradkiln.primitives.complexes.real_forms import real_form
 from gradkiln.primitives.linalg.pivoted import order_of
-from gradkiln.pytorch.operators import complex_lu
+from gradkiln.pytorch.operators import complexes
 from gradkiln.pytorch.operators.creation import filled
-from gradkiln.pytorch.operators.elementwise import sign_of
+from gradkiln.pytorch.operators.elementwise import scaled, sign_of
 from gradkiln.pytorch.operators.factors import factored_by_pytorch
 from gradkiln.pytorch.operators.table import Count, Real, common, in_range, require, rule, typed
 from gradkiln.tensors.tensor import Tensor, read, wrap
@@ -86,7 +86,7 @@ def _lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> 
     if plain(rows) != plain(columns):  # Zeros that make it square are never chosen as pivots.
         size = max(rows, columns)
         a = gk.pad(a, [*[(0, 0)] * (a.ndim - 2), (0, size - rows), (0, size - columns)])
-    lu, pivots = (complex_lu if is_complex(a.dtype) else factored).lu_factor(a)
+    lu, pivots = (complexes if is_complex(a.dtype) else factored).lu_factor(a)
     lu = lu[..., :rows, :columns]
     is_zero = _diagonal(lu) == 0
     before = gk.sum(gk.cumsum(typed(is_zero, int64), axis=-1) == 0, axis=-1)
@@ -113,7 +113,7 @@ rule("linalg_lu")(lambda a, *, pivot: _lu_unpack(*_lu_factor(a)[:2]))
 @rule("linalg_lu_solve")
 def _lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     if is_complex(lu.dtype):
-        x = complex_lu.lu_solve(lu, pivots - 1, b if left else gk.conj(b.mT), adjoint=adjoint == left)
+        x = complexes.lu_solve(lu, pivots - 1, b if left else gk.conj(b.mT), adjoint=adjoint == left)
         return x if left else gk.conj(x.mT)
     x = factored.lu_solve((lu, pivots - 1), b if left else b.mT, trans=int(adjoint == left))
     return x if left else x.mT
@@ -249,3 +249,17 @@ def _householder_product(reflectors: Tensor, factors: Tensor) -> Tensor:
 
 rule("linalg_matrix_exp")(lambda a: systems.expm(a))
 rule("linalg_cross")(lambda x, y, *, dim: gk.cross(*gk.broadcast_arrays(*common(x, y)), axis=dim))
+
+
+rule("mm", "bmm", "mv", "dot")(lambda x, y: gk.matmul(x, y))
+rule("vdot")(lambda x, y: gk.matmul(gk.conj(x), y))
+
+
+def _added(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """With a `beta` of 0, not even a NaN in `x` counts."""
+    product = scaled(product, alpha)
+    return product if type(beta) in (int, float, bool, complex) and beta == 0 else product + scaled(x, beta)
+
+
+rule("addmm", "baddbmm", "addmv")(lambda x, a, b, *, beta, alpha: _added(x, gk.matmul(a, b), beta, alpha))
+rule("addbmm")(lambda x, a, b, *, beta, alpha: _added(x, gk.einsum("nij,njk->ik", a, b), beta, alpha))

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.core.dtypes import is_bfloat16
 from gradkiln.staging.python.namespace import Namespace, is_same
 from gradkiln.tensors.scope import ABSENT
 
@@ -243,7 +244,7 @@ def _has_bytes(holder: Any, shape: Any, dtype: Any, known: bytes) -> bool:
     array = holder if type(holder) is np.ndarray else _as_array(holder)
     if array.shape != shape or array.dtype != dtype:
         return False
-    is_buffer = array.flags.c_contiguous and not np.issubdtype(dtype, np.timedelta64) and dtype.char != "M"
+    is_buffer = array.flags.c_contiguous and dtype.char not in "mM" and not is_bfloat16(dtype)
     return known.startswith(array.data) if is_buffer else known == array.tobytes()  # The first makes no copy.
 
 

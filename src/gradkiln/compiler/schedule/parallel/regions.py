@@ -23,6 +23,7 @@ from gradkiln.compiler.ir.statements import (
     Product,
     ReductionAxis,
     Statement,
+    buffers_of,
     walk,
 )
 from gradkiln.compiler.matmul.tiling import vector_axis
@@ -30,6 +31,7 @@ from gradkiln.compiler.schedule.parallel.partition import Partition, best_axes, 
 from gradkiln.compiler.target import Target
 
 _LONG_ROW = 256  # Elements. Such a row is cut into no less than a vector.
+_MANY_POINTS = 1 << 14  # Nor are the rows of such a kernel.
 _TASKS_IF_UNEVEN = 8  # For each thread.
 
 
@@ -40,7 +42,8 @@ def _smallest_share(kernel: Kernel, axis: int, target: Target) -> int:
             return 2 * target.lanes(kernel.left.buffer.dtype)
         rows = [size for other, size in enumerate(kernel.sizes) if other != axis and not kernel.right.strides[other]]
         return 4 if kernel.right.strides[axis] == 0 and max(rows, default=1) < 4 else 1
-    return 8 if axis == len(kernel.sizes) - 1 and kernel.sizes[axis] > _LONG_ROW else 1
+    is_large = kernel.sizes[axis] > _LONG_ROW or kernel.points > _MANY_POINTS
+    return 8 if axis == len(kernel.sizes) - 1 and is_large else 1
 
 
 def _possible_tasks(kernel: Kernel, axis: int, target: Target) -> int:
@@ -54,6 +57,14 @@ def _needed_tasks(kernel: Kernel, target: Target) -> int:
     most = max(_possible_tasks(kernel, axis, target) for axis in range(len(kernel.sizes)))
     busy = min(target.threads, most, int(cycles(kernel)) // max(target.tuning.worth_region, 1))
     return busy // 2 + 1 if busy > 2 else 0
+
+
+def _set_outside_slabs(kernel: Kernel, axis: int) -> set[Buffer]:
+    """The buffers of which each point sets its own elements, though the axis does not cut them into slabs."""
+    shared = [store.access for store in kernel.stores if store.mode != "set" or store.indices]
+    shared += [access for access in kernel.writes() if not access.strides[axis]]
+    uncut = {buffer for buffer, period in periods(kernel, kernel.writes(), axis) if not period}
+    return uncut - {access.buffer for access in shared + kernel.reads()}
 
 
 @dataclass
@@ -70,7 +81,7 @@ class Region:
     read: Partition = field(default_factory=dict)
     undoings: list[Callable[[], None]] = field(default_factory=list)
     fallible: bool = False
-    is_closed: bool = False  # Its one kernel's tasks write no whole slabs, so no other can follow them.
+    sealed: frozenset[Buffer] = frozenset()  # Written, but not in slabs, as inside padding. For one kernel alone.
     cycles: float = 0
     divided_bytes: int = 0
     shared_bytes: int = 0
@@ -102,7 +113,7 @@ class Region:
             self.undoings.pop()()
 
     def _admit_kernel(self, kernel: Kernel, in_loop: bool) -> bool:
-        if kernel.ordered or self.is_closed:
+        if kernel.ordered or (self.sealed and not self.sealed.isdisjoint(buffers_of(kernel))):
             return False
         owners = {
             access.buffer: self.written.get(access.buffer) or self.owners.get(access.buffer)
@@ -112,12 +123,14 @@ class Region:
         if undo := expose_owned_axes(kernel, owners):
             self.undoings.append(undo)
         needed = 0 if in_loop else _needed_tasks(kernel, self.target)
-        narrow = [axis for axis in range(len(kernel.sizes)) if _possible_tasks(kernel, axis, self.target) < needed]
+        possible = [_possible_tasks(kernel, axis, self.target) for axis in range(len(kernel.sizes))]
+        narrow = [axis for axis, count in enumerate(possible) if count < max(needed, 2)]
+        may_seal = not in_loop and (needed or not isinstance(kernel, Product))
         choices = best_axes(kernel, owners, in_loop, self.target.tuning, narrow)[0 if self.axes else self.passed_over :]
         for axis in choices:
             size = kernel.sizes[axis]
             units = math.gcd(self.units, size)
-            most_tasks = min(self.most_tasks, _possible_tasks(kernel, axis, self.target))
+            most_tasks = min(self.most_tasks, possible[axis])
             enough = min(self.target.threads, self.units or size, self.target.tuning.enough_tasks)
             if min(units, most_tasks) < max(2, enough, needed):
                 continue
@@ -129,10 +142,9 @@ class Region:
             ):
                 continue  # A small kernel is not worth making every task too large for the cache.
             writes, reads = periods(kernel, kernel.writes(), axis), periods(kernel, kernel.reads(), axis)
+            sealed = _set_outside_slabs(kernel, axis).difference(self.written, self.read) if may_seal else set()
+            writes = [(buffer, period) for buffer, period in writes if buffer not in sealed]
             own = dict(writes)
-            if needed and not self.axes and not all(own.values()) and own.keys().isdisjoint(dict(reads)):
-                self.units, self.most_tasks, self.axes[kernel], self.is_closed = units, most_tasks, axis, True
-                return True
             if all(
                 period and period == own[buffer] == self.written.get(buffer, period) == self.read.get(buffer, period)
                 for buffer, period in writes
@@ -144,6 +156,7 @@ class Region:
                 new = own.keys() - self.written.keys()
                 self.divided_bytes += sum(buffer.bytes for buffer in new)
                 self.written.update(own)
+                self.sealed |= sealed
                 for buffer, period in reads:
                     self.shared_bytes += 0 if period or buffer in self.read else buffer.bytes
                     self.read[buffer] = period if self.read.get(buffer, period) == period else None
