@@ -156,3 +156,17 @@ def test_a_small_batch_is_divided_along_another_axis(batch, threads):
     regions = [region for region in statements(program, Parallel) if statements(program, Product, region)]
     assert len(regions) >= 4 and min(region.counter.count + bool(region.rest) for region in regions) >= 8
     np.testing.assert_array_equal(*runs)
+
+
+def test_an_odd_number_of_columns_is_divided(threads, vector_target):
+    def normalised(weights, x):
+        y = weights @ x
+        return y / gk.sum(y * y, axis=0)
+
+    arguments, runs = (gk.asarray(normal(96, 400)), gk.asarray(normal(400, 125))), []
+    for count in (1, 2):
+        threads(count)
+        runs.append((function := gk.jit(normalised))(*arguments).numpy())
+    program = function.program()
+    assert any(statements(program, Product, region) for region in statements(program, Parallel))
+    np.testing.assert_array_equal(*runs)

@@ -192,7 +192,7 @@ class Region:
         too_short = any(
             isinstance(kernel, Product)
             and axis == vector_axis(kernel)
-            and 0 < kernel.sizes[axis] // self.units * rest < self.target.vector_bytes
+            and 0 < kernel.sizes[axis] // self.units * rest < self.target.lanes(kernel.left.buffer.dtype)
             for kernel, axis in self.axes.items()
         )
         if too_short:  # A last share narrower than a vector joins the one before it.
