@@ -133,6 +133,7 @@ class TestOnNumPy:
         with pytest.raises(NotImplementedError, match=r"histc.*float32"):
             gk.jit(torch.histc)(torch.randn(5).bfloat16())
 
+    @pytest.mark.skipif(hasattr(torch, "bcomplex32"), reason="this PyTorch gives a type that it cannot multiply")
     def test_a_complex_factor_widens(self):
         both_ways(lambda stage: stage(lambda x: x * 0.1j)(torch.randn(5).bfloat16()))
 

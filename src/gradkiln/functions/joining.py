@@ -203,7 +203,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
             continue
         if is_sequence(places) or is_float(as_tensor("roll", places).dtype):
             raise TypeError(f"roll: got the shift {places!r}; use an integer for each axis")
-        if isinstance(places, Tensor) or isinstance(size, Dim):
+        if isinstance(places, Tensor | np.ndarray) or isinstance(size, Dim):
             positions = wrap(movement.iota(size)) - places
             node = take_along(node, along, node_of("roll", positions % size))
         elif places := operator.index(places) % size:
