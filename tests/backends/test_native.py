@@ -265,10 +265,10 @@ def test_more_than_two_to_the_31_elements(threads):
 
     found = [own.tolist() for own in look(x, np.array([2**31 + 7, -1]))]
     assert found == [6, 2**31 + 7, [3, 2], 2, [0, 3], [0, 0, 0, 0, 0, 1, 0, 3]]
-    assert gk.jit(lambda x: x + 1)(x).numpy()[[0, 2**31 + 7, -1]].tolist() == [1, 4, 3]
+    assert gk.jit(lambda x: x + 1)(x)[[0, 2**31 + 7, -1]].tolist() == [1, 4, 3]
     for count in (1, 2):
         threads(count)
-        assert gk.jit(lambda x: x.reshape(-1, 2**16)[:, 7] + 1)(x).numpy()[-2:].tolist() == [1, 4]
+        assert gk.jit(lambda x: x.reshape(-1, 2**16)[:, 7] + 1)(x)[-2:].tolist() == [1, 4]
 
 
 def test_the_profile_counts_arithmetic_names_lines_and_leaves_state_alone():

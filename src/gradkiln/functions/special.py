@@ -225,7 +225,7 @@ def polygamma(n: int, x: Any, /) -> Tensor:
 
 def _gamma_sign(x: Node) -> Node:
     below = where(floor(x) < x, where(gammas.is_odd(floor(x)), scalar(-1, x.dtype), 1), math.nan)
-    return where(x >= 0, copysign(1, where(equal(x, 0), x, 1)), below)
+    return where(x >= 0, copysign(1, x), below)
 
 
 def gammasgn(x: Any, /) -> Tensor:

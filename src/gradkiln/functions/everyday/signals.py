@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from gradkiln.core.basics import beside
 from gradkiln.core.dtypes import default_float, float64
 from gradkiln.core.shapes import normalize_axis
 from gradkiln.functions import elementwise, reductions
@@ -94,7 +95,8 @@ def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = No
     """
     given = x, y, 1.0 if w is None else w
     dtype = tensors("polyfit", *given, floats=True)[0].dtype
-    points, values, weights = (wrap(node_of("polyfit", each, float64)) for each in given)  # Integers keep their digits.
+    nodes = [node_of("polyfit", each, float64) for each in given]  # Integers keep their digits.
+    points, values, weights = (wrap(beside(node, *nodes)) for node in nodes)
     check_vectors("polyfit", x=points)
     if values.ndim not in (1, 2) or values.shape[:1] != points.shape or weights.shape not in ((), points.shape):
         raise ValueError(
@@ -131,7 +133,7 @@ def polyder(p: Any, m: int = 1) -> Tensor:
     (own,) = tensors("polyder", p)
     _check_order("polyder", own, m)
     for _ in range(m):
-        own = own[:-1] * arange(len(own) - 1, 0, -1)
+        own = own[:-1] * arange(len(own) - 1, 0, -1, device=own.device)
     return own
 
 
@@ -140,7 +142,7 @@ def polyint(p: Any, m: int = 1) -> Tensor:
     (own,) = tensors("polyint", p, floats=True)
     _check_order("polyint", own, m)
     for _ in range(m):
-        own = concat([own / arange(len(own), 0, -1), zeros(1, dtype=own.dtype)])
+        own = concat([own / arange(len(own), 0, -1, device=own.device), zeros(1, dtype=own.dtype)])
     return own
 
 

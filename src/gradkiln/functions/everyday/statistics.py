@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from gradkiln.core.basics import beside
 from gradkiln.core.dtypes import float64, int64, is_bool, is_float, is_integer
 from gradkiln.core.shapes import kept_shape, normalize_axes, without
 from gradkiln.functions import elementwise, reductions
@@ -42,7 +43,7 @@ def _quantiles(function: str, x: Any, q: Any, axis: Any, method: str, keepdims: 
         raise ValueError(f"{function}: got method={method!r}; use one of {', '.join(_METHODS)}")
     interpolates = method in ("linear", "midpoint")
     own = tensors(function, own, floats=True)[0] if interpolates else own
-    levels = wrap(node_of(function, q, float64)) / whole
+    levels = wrap(beside(node_of(function, q, float64), read(own))) / whole
     require(read((levels >= 0) & (levels <= 1)), f"{function}: q must be from 0 to {whole}")
     axes = normalize_axes(function, axis, own.ndim)
     others, count = without(own.shape, axes), math.prod(own.shape[each] for each in axes)
@@ -191,7 +192,7 @@ def histogram(
     if edges.ndim != 1 or edges.shape[0] < 2:
         raise ValueError(f"histogram: got bins={bins!r:.60}; pass a positive number, or a vector of two or more edges")
     require(read(edges[1:] >= edges[:-1]), "histogram: the edges must increase")
-    count = edges.shape[0] - 1
+    edges, count = wrap(beside(read(edges), read(own))), edges.shape[0] - 1
     places = where(own == edges[-1], count, searchsorted(edges, own, side="right"))
     totals = _totals("histogram", places, weights, count + 2)[1:-1]
     if density:
