@@ -284,3 +284,15 @@ def test_the_profile_counts_arithmetic_names_lines_and_leaves_state_alone():
     assert kernel.source[0] == __file__
     assert "product add" in str(profile)
     assert not total.numpy().any()
+
+
+def test_an_unrolled_loop_of_a_few_numbers_and_a_bad_index_in_it():
+    def orbit(x, index):
+        for _ in range(80):
+            x = x + 0.01 * x[::-1] * (1 - x[index])
+        return x
+
+    start, compiled = np.array([0.5, 0.25]), gk.jit(orbit)
+    np.testing.assert_allclose(compiled(gk.asarray(start), gk.asarray(1)), orbit(start, 1), rtol=1e-12)
+    with pytest.raises(IndexError):
+        compiled(gk.asarray(start), gk.asarray(2))

@@ -39,6 +39,7 @@ HOST_FAILED, INTERRUPTED = -1, -2
 _INLINE_POINTS = 8
 _LOCAL_ELEMENTS = 16
 _NUMBER_PARAMETERS = 4
+_UNROLLED_SHARE = 0.9
 _STATEMENTS_PER_FUNCTION = 48
 
 
@@ -165,6 +166,9 @@ class _ProgramWriter:
         self.locals: dict[Buffer, str] = {}
         self.in_loop = False
         self.in_task = False
+        # An unrolled loop of a few numbers would spend its time in calls. An export keeps them, for its size.
+        least = max(_STATEMENTS_PER_FUNCTION, _UNROLLED_SHARE * len(program.statements))
+        self.is_unrolled = self.hosted and sum(map(_is_small, program.statements)) > least
 
     def entry(self) -> str:
         statements, size = self.program.statements, _STATEMENTS_PER_FUNCTION
@@ -226,7 +230,8 @@ class _ProgramWriter:
 
     def _statement(self, statement: Statement) -> list[str]:
         if isinstance(statement, Kernel):
-            return self._inline(statement) if self.in_loop and _is_small(statement) else self._kernel(statement)
+            is_inline = (self.in_loop or self.is_unrolled) and _is_small(statement)
+            return self._inline(statement) if is_inline else self._kernel(statement)
         if isinstance(statement, Call):
             return self._call(statement)
         if isinstance(statement, Loop):
