@@ -365,3 +365,8 @@ def elementwise(primitive: Primitive, first: Any, second: Any) -> Node:
             return Node(primitive, (first, second), NO_PARAMS, value.shape, dtype, value, tracked)
         return Node(primitive, (), NO_PARAMS, value.shape, dtype, value, 0)
     return apply(primitive, (first, second))
+
+
+def made_by(node: Node, primitive: Primitive) -> bool:
+    """Whether it is a step of that primitive which has no value yet, so that a rewrite may look through it."""
+    return node.value is None and node.primitive is primitive

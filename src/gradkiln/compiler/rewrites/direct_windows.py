@@ -10,8 +10,7 @@ from gradkiln.compiler.tuning import Tuning
 from gradkiln.core.basics import reshape
 from gradkiln.core.body import Body, reapply, transform
 from gradkiln.core.dtypes import is_float
-from gradkiln.core.node import Node, apply_symbolic
-from gradkiln.core.primitive import Primitive
+from gradkiln.core.node import Node, apply_symbolic, made_by
 from gradkiln.core.structure import uniform_value
 from gradkiln.core.traversal import dependents
 from gradkiln.primitives.arrays.contraction import CONTRACT
@@ -21,14 +20,10 @@ from gradkiln.primitives.arrays.reductions import MAX, SUM
 from gradkiln.primitives.arrays.windows import WINDOWS, named
 
 
-def _made_by(node: Node, primitive: Primitive) -> bool:
-    return node.value is None and node.primitive is primitive
-
-
 def _unpadded(x: Node, axes: Sequence[int], fill: float) -> tuple[Node, dict[int, int]]:
     """What lies inside the padding of these axes, and how much of that comes before it."""
-    whole, count = x.inputs[0] if _made_by(x, RESHAPE) else x, len(axes)  # A reshape makes the groups.
-    if not _made_by(whole, ASSEMBLE) or len(whole.inputs) != 2 or whole.inputs[0].value is None:
+    whole, count = x.inputs[0] if made_by(x, RESHAPE) else x, len(axes)  # A reshape makes the groups.
+    if not made_by(whole, ASSEMBLE) or len(whole.inputs) != 2 or whole.inputs[0].value is None:
         return x, {}
     (base, inside), (place,) = whole.inputs, whole.params["places"]
     if uniform_value(base.value) != fill or any(step != 1 for _, step in place):
@@ -42,7 +37,7 @@ def _unpadded(x: Node, axes: Sequence[int], fill: float) -> tuple[Node, dict[int
 
 
 def _direct(node: Node, patches: Node, kernels: Sequence[Node], labels: Sequence[Sequence[int]]) -> Node | None:
-    if not _made_by(patches, WINDOWS) or len(windows := named(patches.params["windows"])) > SPATIAL_AXES:
+    if not made_by(patches, WINDOWS) or len(windows := named(patches.params["windows"])) > SPATIAL_AXES:
         return None
     rank, axes, is_maximum = patches.inputs[0].ndim, [window.axis for window in windows], node.primitive is MAX
     sizes = dict(zip([*labels[0], *labels[1]], patches.shape + (kernels[0].shape if kernels else ())))

@@ -16,7 +16,7 @@ from gradkiln.core.basics import broadcast_to, cast, reshape, where, zeros
 from gradkiln.core.body import Body, map_bodies, reapply, trace_body, transform
 from gradkiln.core.dim import has_dims
 from gradkiln.core.dtypes import is_bool, is_float
-from gradkiln.core.node import Node, constant, has_effects, scalar
+from gradkiln.core.node import Node, constant, has_effects, made_by, scalar
 from gradkiln.core.primitive import Rule
 from gradkiln.core.structure import identity_of, uniform_value
 from gradkiln.primitives.arrays.indexing import GATHER
@@ -153,13 +153,9 @@ def _where(node: Node, condition: Node, chosen: Node, otherwise: Node) -> Node |
     return None if value is None else broadcast_to(chosen if value else otherwise, node.shape)
 
 
-def _made_by(node: Node, primitive: Any) -> bool:
-    return node.value is None and node.primitive is primitive
-
-
 def _cast(node: Node, x: Node) -> Node | None:
     """Every type holds a bool exactly, so one in between changes nothing."""
-    return cast(x.inputs[0], node.dtype) if _made_by(x, logic.CAST) and is_bool(x.inputs[0].dtype) else None
+    return cast(x.inputs[0], node.dtype) if made_by(x, logic.CAST) and is_bool(x.inputs[0].dtype) else None
 
 
 def _gather(node: Node, table: Node, *indices: Node) -> Node | None:
@@ -169,25 +165,25 @@ def _gather(node: Node, table: Node, *indices: Node) -> Node | None:
 
 
 def _reshape(node: Node, x: Node) -> Node | None:
-    return reshape(x.inputs[0], node.shape) if _made_by(x, RESHAPE) else None
+    return reshape(x.inputs[0], node.shape) if made_by(x, RESHAPE) else None
 
 
 def _transpose(node: Node, x: Node) -> Node | None:
     return (
         transpose(x.inputs[0], [x.params["order"][axis] for axis in node.params["order"]])
-        if _made_by(x, TRANSPOSE)
+        if made_by(x, TRANSPOSE)
         else None
     )
 
 
 def _slice(node: Node, x: Node) -> Node | None:
     place = node.params["place"]
-    if _made_by(x, SLICE):
+    if made_by(x, SLICE):
         joined = tuple(
             (first + start * stride, step * stride) for (first, stride), (start, step) in zip(x.params["place"], place)
         )
         return take_slice(x.inputs[0], joined, node.shape)
-    if _made_by(x, ASSEMBLE) and len(x.inputs) <= _MOST_PIECES:
+    if made_by(x, ASSEMBLE) and len(x.inputs) <= _MOST_PIECES:
         pieces = [Piece(*entry) for entry in zip(x.inputs[1:], x.params["places"])]
         for value, own in pieces:
             if value.shape == node.shape and all(

@@ -15,7 +15,7 @@ from gradkiln.compiler.tuning import Tuning
 from gradkiln.core.basics import reshape, zeros
 from gradkiln.core.body import Body, reapply, transform
 from gradkiln.core.dtypes import float32
-from gradkiln.core.node import Node, constant, scalar
+from gradkiln.core.node import Node, constant, made_by, scalar
 from gradkiln.core.shapes import Shape, without
 from gradkiln.core.traversal import dependents
 from gradkiln.primitives.arrays.contraction import CONTRACT, Labels, contract
@@ -87,9 +87,9 @@ def _arranged(x: Node, labels: Sequence[int], order: Sequence[int]) -> Node:
 
 def _slid_over(patches: Node) -> tuple[Node, list[int]] | None:
     """The array of which these are all the 3×3 windows, and the two axes that they slide along."""
-    is_cropped = patches.value is None and patches.primitive is SLICE  # As in a padded convolution's gradient.
+    is_cropped = made_by(patches, SLICE)  # As in a padded convolution's gradient.
     every, place = (patches.inputs[0], patches.params["place"]) if is_cropped else (patches, whole(patches.ndim))
-    if every.value is not None or every.primitive is not WINDOWS or patches.shape[4:] != (3, 3):
+    if not made_by(every, WINDOWS) or patches.shape[4:] != (3, 3):
         return None
     windows = named(every.params["windows"])
     if [window[1:] for window in windows] != [(3, 1, 1)] * 2 or any(step != 1 for _, step in place):

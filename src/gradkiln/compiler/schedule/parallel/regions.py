@@ -50,12 +50,11 @@ def _possible_tasks(kernel: Kernel, axis: int, target: Target) -> int:
     return 0 if kernel.reduced[axis] else kernel.sizes[axis] // _smallest_share(kernel, axis, target)
 
 
-def _needed_tasks(kernel: Kernel, target: Target) -> int:
+def _needed_tasks(kernel: Kernel, possible: list[int], target: Target) -> int:
     """A large product leaves a small batch for another axis, rather than leave half of the threads idle."""
     if not isinstance(kernel, Product) or target.threads <= 2:
         return 0
-    most = max(_possible_tasks(kernel, axis, target) for axis in range(len(kernel.sizes)))
-    busy = min(target.threads, most, int(cycles(kernel)) // max(target.tuning.worth_region, 1))
+    busy = min(target.threads, max(possible), int(cycles(kernel)) // max(target.tuning.worth_region, 1))
     return busy // 2 + 1 if busy > 2 else 0
 
 
@@ -122,8 +121,8 @@ class Region:
         owners = {buffer: period for buffer, period in owners.items() if period}
         if undo := expose_owned_axes(kernel, owners):
             self.undoings.append(undo)
-        needed = 0 if in_loop else _needed_tasks(kernel, self.target)
         possible = [_possible_tasks(kernel, axis, self.target) for axis in range(len(kernel.sizes))]
+        needed = 0 if in_loop else _needed_tasks(kernel, possible, self.target)
         narrow = [axis for axis, count in enumerate(possible) if count < max(needed, 2)]
         may_seal = not in_loop and (needed or not isinstance(kernel, Product))
         choices = best_axes(kernel, owners, in_loop, self.target.tuning, narrow)[0 if self.axes else self.passed_over :]
